@@ -1,0 +1,81 @@
+"""The colour and size arithmetic that every other module shares.
+
+A picture is a float32 tensor of shape (3, H, W), and a batch is (B, 3, H, W). `linear` means proportional
+to light, with Rec.709 primaries unless said otherwise. `srgb` means an ordinary photo's values in [0, 1].
+
+    python -c "import torch, colour; print(colour.to_srgb(torch.tensor(0.18)))"
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+REC709 = (0.64, 0.33, 0.30, 0.60, 0.15, 0.06, 0.3127, 0.3290)  # x and y of red, green, blue and white
+BRADFORD = np.array([[0.8951, 0.2664, -0.1614], [-0.7502, 1.7135, 0.0367], [0.0389, -0.0685, 1.0296]])
+
+
+def luminance(linear: Tensor) -> Tensor:
+    """(..., 3, H, W) to (..., 1, H, W)."""
+    red, green, blue = linear.split(1, dim=-3)
+    return 0.2126 * red + 0.7152 * green + 0.0722 * blue
+
+
+def to_srgb(linear: Tensor) -> Tensor:
+    linear = linear.clamp(0, 1)
+    return torch.where(linear <= 0.0031308, 12.92 * linear, 1.055 * linear ** (1 / 2.4) - 0.055)
+
+
+def from_srgb(srgb: Tensor) -> Tensor:
+    return torch.where(srgb <= 0.04045, srgb / 12.92, ((srgb + 0.055) / 1.055) ** 2.4)
+
+
+def transform(matrix: Tensor, picture: Tensor) -> Tensor:
+    """Multiply every pixel by a 3x3 matrix."""
+    return (matrix.to(picture) @ picture.flatten(1)).view(picture.shape)
+
+
+def to_xyz(chromaticities: Sequence[float]) -> np.ndarray:
+    """The matrix from RGB with these primaries and white to CIE XYZ."""
+    x, y = np.reshape(chromaticities, (4, 2)).T
+    xyz = np.stack([x, y, 1 - x - y])  # columns: red, green, blue, white
+    return xyz[:, :3] * np.linalg.solve(xyz[:, :3], xyz[:, 3] / y[3])
+
+
+def to_rec709(chromaticities: Sequence[float]) -> Tensor:
+    """The matrix from RGB with these primaries to Rec.709. White stays white, by Bradford's adaptation."""
+    source, target = to_xyz(chromaticities), to_xyz(REC709)
+    if not np.allclose(source, np.eye(3), atol=1e-2):  # XYZ itself is absolute: it has no white to adapt from
+        gain = (BRADFORD @ target.sum(1)) / (BRADFORD @ source.sum(1))
+        source = np.linalg.inv(BRADFORD) @ np.diag(gain) @ BRADFORD @ source
+    return torch.from_numpy(np.linalg.solve(target, source)).float()
+
+
+def resize(picture: Tensor, size: Sequence[int], antialias: bool = True) -> Tensor:
+    """Bilinear, which never rings: one overshoot beside a sun would be a black or blinding ring."""
+    return F.interpolate(picture[None], tuple(size), mode="bilinear", antialias=antialias)[0]
+
+
+def fit(size: Sequence[int], pixels: int, multiple: int = 1) -> tuple[int, int]:
+    """The (height, width) with the aspect of `size`, about `pixels` pixels, and sides a multiple of `multiple`."""
+    scale = math.sqrt(pixels / (size[0] * size[1]))
+    height, width = (max(1, round(side * scale / multiple)) * multiple for side in size)
+    return height, width
+
+
+def quantile(values: Tensor, share: float) -> float:
+    return float(np.quantile(values.cpu().numpy(), share))  # torch.quantile stops at 16 million values
+
+
+def from_array(pixels: np.ndarray) -> Tensor:
+    """(H, W, C), as file libraries hold pictures, to (C, H, W). Integers are scaled to [0, 1]."""
+    picture = torch.from_numpy(np.array(pixels.transpose(2, 0, 1), dtype=np.float32, order="C"))
+    return picture.div_(np.iinfo(pixels.dtype).max) if pixels.dtype.kind == "u" else picture
+
+
+def to_bytes(srgb: Tensor) -> np.ndarray:
+    """(3, H, W) in [0, 1] to 8-bit (H, W, 3)."""
+    return (srgb * 255).round().byte().permute(1, 2, 0).contiguous().cpu().numpy()

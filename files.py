@@ -1,0 +1,61 @@
+"""Finding inputs, and writing outputs so that a crash or a full disk never leaves half a file."""
+
+import os
+import sys
+import tempfile
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from typing import IO
+
+MAX_PIXELS = 250_000_000  # above every camera; a header that claims more is refused before its pixels are read
+
+
+def check_size(height: int, width: int) -> None:
+    if height * width > MAX_PIXELS:
+        raise ValueError(f"{width}x{height} is over the limit of {MAX_PIXELS // 10**6} megapixels")
+
+
+def find(folder: Path, suffixes: Collection[str]) -> list[Path]:
+    """The visible files of a folder that end in one of these suffixes, in any letter case."""
+    return sorted(p for p in folder.iterdir() if p.suffix.lower() in suffixes and not p.name.startswith("."))
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yields a hidden path to write to. It takes the name `path` only once it is whole and on the disk."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{os.getpid()}.partial")
+    try:
+        yield partial
+        with open(partial, "rb+") as file:
+            os.fsync(file.fileno())
+        os.replace(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write(path: Path, data: bytes | bytearray) -> None:
+    with atomic(path) as partial:
+        partial.write_bytes(data)
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text: save it as UTF-8") from error
+
+
+@contextmanager
+def muted() -> Iterator[IO[bytes]]:
+    """LibRaw and OpenEXR print their complaints past Python. They go to the file yielded, not to the user."""
+    sys.stderr.flush()
+    with tempfile.TemporaryFile() as log, redirect_stdout(None):
+        terminal = os.dup(2)
+        os.dup2(log.fileno(), 2)
+        try:
+            yield log
+        finally:
+            os.dup2(terminal, 2)
+            os.close(terminal)

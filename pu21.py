@@ -1,0 +1,75 @@
+"""Encodings that squeeze HDR light into the [0, 1] that an image model expects.
+
+Linear values spend nearly all of their range on highlights: with a peak of 4000 cd/m2, a grey wall
+sits at 0.005. PU21 and PQ spend it as the eye does, so an encoded HDR picture has the histogram of an
+ordinary photo, and a model trained on ordinary photos can handle it. That is the paper's whole idea.
+
+    python -c "import torch, pu21; print(pu21.encode(torch.tensor([0.005, 1, 100, 10000])))"
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+MIN_NITS, MAX_NITS = 0.005, 10_000.0  # the range of PU21; "nits" are cd/m2
+PEAK_NITS = 4000.0  # where the paper puts each picture's brightest value
+WHITE_NITS = 100.0  # where the pixel models put sensor white, which leaves 6.6 stops above it
+A, B = 0.001908, 0.0078
+
+
+def encode(nits: Tensor) -> Tensor:
+    """Eq. 1: cd/m2 to PU21 in [0, 1], a parabola in the stops above the darkest level."""
+    stops = torch.log2(nits.clamp(MIN_NITS, MAX_NITS) / MIN_NITS)
+    return A * stops**2 + B * stops
+
+
+def decode(pu: Tensor) -> Tensor:
+    """Eq. 2: PU21 to cd/m2, by the parabola's positive root."""
+    stops = (torch.sqrt(B**2 + 4 * A * pu.clamp(0, 1)) - B) / (2 * A)
+    return (MIN_NITS * torch.exp2(stops)).clamp(MIN_NITS, MAX_NITS)
+
+
+M1, M2, C1, C2, C3 = 2610 / 16384, 2523 / 32, 3424 / 4096, 2413 / 128, 2392 / 128  # SMPTE ST 2084
+
+
+def pq_encode(nits: Tensor) -> Tensor:
+    """cd/m2 to PQ in [0, 1], the curve of HDR television."""
+    y = (nits / MAX_NITS).clamp(0, 1) ** M1
+    return ((C1 + C2 * y) / (1 + C3 * y)) ** M2
+
+
+def pq_decode(pq: Tensor) -> Tensor:
+    e = pq.clamp(0, 1) ** (1 / M2)
+    return MAX_NITS * ((e - C1).clamp(min=0) / (C2 - C3 * e)) ** (1 / M1)
+
+
+def linear_encode(nits: Tensor) -> Tensor:
+    """The paper's counter-example: no curve, only a division by the peak."""
+    return (nits / PEAK_NITS).clamp(0, 1)
+
+
+def linear_decode(code: Tensor) -> Tensor:
+    return code.clamp(0, 1) * PEAK_NITS
+
+
+class Encoding(NamedTuple):
+    encode: Callable[[Tensor], Tensor]
+    decode: Callable[[Tensor], Tensor]
+
+
+ENCODINGS = {
+    "pu21": Encoding(encode, decode),
+    "pq": Encoding(pq_encode, pq_decode),
+    "linear": Encoding(linear_encode, linear_decode),
+}
+
+
+def scale_to_peak(linear: Tensor, peak: float = PEAK_NITS) -> Tensor:
+    """Section 3.1: scale one picture so that its largest channel value is `peak`. Black stays black."""
+    linear = linear.clamp(min=0)
+    brightest = linear.amax(0).flatten()
+    first, second = brightest.topk(min(2, len(brightest))).values[[0, -1]]
+    top = torch.minimum(first, 64 * second) if second > 0 else first  # one hot pixel must not blacken the rest
+    return (linear / top.clamp(min=1e-30)).clamp(max=1) * peak
