@@ -1,0 +1,213 @@
+"""Develop a RAW file without throwing anything away.
+
+A sensor clips all its channels at the same raw value. White balance then multiplies red and blue by about 2,
+so they clip a stop above green. Ordinary developers cut all three at green's level to keep lamps white. We keep
+each channel's headroom and note which values clipped: the rest is evidence for the model.
+
+    python -c "import camera, pathlib; print(camera.develop(pathlib.Path('x2hdr_assets/example.dng')).ceiling)"
+"""
+
+import io
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import rawpy
+import torch
+from torch import Tensor
+
+import colour
+import files
+import hdr_io
+
+SUFFIXES = {
+    *(".3fr", ".arw", ".cr2", ".cr3", ".crw", ".dcr", ".dng", ".erf", ".fff", ".gpr", ".iiq", ".kdc", ".mef"),
+    *(".mos", ".mrw", ".nef", ".nrw", ".orf", ".pef", ".raf", ".raw", ".rw2", ".rwl", ".sr2", ".srf", ".srw", ".x3f"),
+}
+# No tone curve, and no scaling by the frame's own brightest value.
+LINEAR: dict[str, Any] = {"gamma": (1, 1), "no_auto_bright": True, "output_bps": 16, "adjust_maximum_thr": 0}
+
+
+@dataclass
+class Capture:
+    """What a camera measured, upright and white-balanced, in its own RGB. 1.0 is sensor white, or a photo's white."""
+
+    linear: Tensor  # (3, H, W)
+    clipped: Tensor  # (3, H, W) float16: 0 where measured, 1 where only a lower bound, between at the edges
+    ceiling: Tensor = field(default_factory=lambda: torch.ones(3, 1, 1))  # where each channel clips
+    matrix: Tensor = field(default_factory=lambda: torch.eye(3))  # from this RGB to Rec.709
+    balance: Tensor = field(default_factory=lambda: torch.ones(3, 1, 1))  # the white-balance gains applied
+    daylight: Tensor | None = None  # further gains that would give the camera's fixed daylight balance
+    noise: tuple[float, float] | None = None  # before those gains, variance = noise[0] * value + noise[1]
+
+    def plain(self, gains: Tensor | None = None) -> Tensor:
+        """Rec.709 as an ordinary developer gives it, with every channel cut where the first one clips."""
+        linear, ceiling = (self.linear, self.ceiling) if gains is None else (self.linear * gains, self.ceiling * gains)
+        return colour.transform(self.matrix, linear.clamp(max=ceiling.min()))
+
+
+def read(path: Path) -> Capture:
+    """A camera's RAW file, or an EXR or Radiance file that holds one developed to linear values."""
+    return from_linear(hdr_io.read(path)) if path.suffix.lower() in hdr_io.SUFFIXES else develop(path)
+
+
+def from_linear(linear: Tensor) -> Capture:
+    """A channel counts as clipped where its values pile up at its maximum, if that is near white or above."""
+    top = linear.amax((1, 2), keepdim=True)
+    at_top = linear >= 0.999 * top
+    pile, near = at_top.sum((1, 2), keepdim=True), (linear >= 0.99 * top).sum((1, 2), keepdim=True)
+    clips = (top >= 0.92) & (pile >= 4) & (2 * pile > near) & (pile < linear[0].numel())
+    ceiling = torch.where(clips, top, top.max().clamp(min=1))
+    return Capture(linear, (at_top & clips).half(), ceiling, noise=estimate_noise(linear[1, ::2, ::2]))
+
+
+def open_header(source: Path | bytes) -> rawpy.RawPy:
+    raw = rawpy.RawPy()
+    try:
+        with files.muted():
+            raw.open_buffer(io.BytesIO(source if isinstance(source, bytes) else source.read_bytes()))
+    except rawpy.LibRawError as error:
+        raise ValueError("not a RAW file that LibRaw knows, or its header is damaged") from error
+    files.check_size(raw.sizes.raw_height, raw.sizes.raw_width)
+    return raw
+
+
+def develop(source: Path | bytes) -> Capture:
+    """Any file that LibRaw reads."""
+    with open_header(source) as raw:
+        try:
+            with files.muted() as complaints:
+                raw.unpack()
+                if complaints.tell():  # LibRaw carries on past corrupt data, and would give a scrambled picture
+                    raise rawpy.LibRawDataError
+            return develop_open(raw)
+        except rawpy.LibRawFileUnsupportedError as error:
+            raise ValueError("LibRaw lacks its compression, such as JPEG XL: save it as an ordinary DNG") from error
+        except rawpy.LibRawError as error:
+            raise ValueError("the RAW data are damaged or cut off") from error
+
+
+def develop_open(raw: rawpy.RawPy) -> Capture:
+    colours = raw.num_colors
+    daylight = np.array(raw.daylight_whitebalance[:colours])
+    daylight = daylight / daylight.min() if daylight.min() > 0 else np.ones(colours)
+    as_shot = np.array(raw.camera_whitebalance[:colours])
+    gains = as_shot / as_shot.min() if as_shot.min() > 0 else daylight
+    options = {**LINEAR, "user_wb": [*gains, *[gains[1 % colours]] * (4 - colours)]}
+
+    samples, sites = sensor_samples(raw)
+    ceiling = saturation([np.broadcast_to(samples, sites.shape)[c][sites[c]] for c in range(colours)])
+    hit = (samples >= 0.995 * ceiling[:, None, None].astype(np.float32)) & sites
+    period = 2 if raw.raw_pattern is None else len(raw.raw_pattern)
+    row, column = np.argwhere(sites[1 % colours, :period, :period])[0]
+    noise = estimate_noise(torch.from_numpy(samples[1 % len(samples), row::period, column::period]))
+    clipped = upright(spread(hit, sites), raw.sizes.flip)
+    del samples, sites, hit
+
+    matrix = camera_matrix(raw)
+    if matrix is None:  # not an RGB sensor that we know: LibRaw converts it, and all channels clip together
+        white = float((ceiling * gains).min())
+        linear = colour.from_array(raw.postprocess(**options)).expand(3, -1, -1).clamp(max=white)
+        return Capture(linear, (linear >= 0.99 * white).half(), torch.full((3, 1, 1), white), noise=noise)
+
+    # "Ignore" balances before demosaicking, but scales the largest gain to 1 so that nothing more clips.
+    pixels = raw.postprocess(output_color=rawpy.ColorSpace.raw, highlight_mode=rawpy.HighlightMode.Ignore, **options)
+    top, balance, sunlit = (torch.tensor(v).float().view(3, 1, 1) for v in (ceiling * gains, gains, daylight))
+    linear = colour.from_array(pixels).mul_(float(gains.max())).clamp_(max=top)
+    if clipped.shape != linear.shape:  # LibRaw has stretched oblong pixels or turned a diagonal mosaic
+        clipped = (linear >= 0.99 * top).half()
+    return Capture(linear, clipped, top, matrix, balance, sunlit / balance, noise)
+
+
+def sensor_samples(raw: rawpy.RawPy) -> tuple[np.ndarray, np.ndarray]:
+    """Raw values with black at 0 and the declared white at 1, as (1 or C, H, W), and which colour each is."""
+    values, black = raw.raw_image_visible, np.array(raw.black_level_per_channel, np.float32)
+    if values.ndim == 3:  # already demosaicked: every pixel has every colour
+        values, black = values.transpose(2, 0, 1)[: raw.num_colors], black[: raw.num_colors, None, None]
+        sites = np.ones(values.shape, bool)
+    else:
+        index = raw.raw_colors_visible if raw.num_colors > 1 else np.zeros(values.shape, np.uint8)
+        values, black = values[None], black[index]
+        index = np.where(index == 3, 1, index) if raw.num_colors == 3 else index  # 3 is Bayer's second green
+        sites = index == np.arange(raw.num_colors, dtype=np.uint8)[:, None, None]
+    return (values - black) / (raw.white_level - black), sites
+
+
+def saturation(channels: list[np.ndarray]) -> np.ndarray:
+    """Where each channel really clips. Many sensors stop short of the white level that their files declare.
+
+    Clipping piles values up at the top of the histogram. So does a flat, bright patch, but no values lead up to it.
+    """
+    levels = np.full(len(channels), np.nan)
+    for c, values in enumerate(channels):
+        bright = values[values > 0.6]
+        counts, edges = np.histogram(bright.clip(max=1), bins=100, range=(0.6, 1))
+        filled = np.flatnonzero(counts >= 8 + values.size * 2e-6)  # a few hot pixels are no pile
+        if filled.size and (top := filled[-1]) >= 12:
+            pile, below = counts[top - 1 : top + 1].sum(), counts[top - 12 : top - 2]
+            if pile > 6 * below.mean() and (edges[top] > 0.92 or below.min() > 0):
+                levels[c] = min(1, np.median(bright[bright >= edges[top - 1]]))
+    return np.nan_to_num(levels, nan=np.nan_to_num(levels, nan=1).min())
+
+
+def spread(hit: np.ndarray, sites: np.ndarray) -> Tensor:
+    """Demosaic the clip mask: at each pixel, the share of the nearby samples of each colour that clipped."""
+
+    def blur(mask: np.ndarray) -> Tensor:
+        m = np.pad(mask.view(np.uint8), 1)
+        m = m[:-2] + 2 * m[1:-1] + m[2:]
+        return torch.from_numpy(m[:, :-2] + 2 * m[:, 1:-1] + m[:, 2:]).half()
+
+    return torch.stack([
+        torch.where(torch.from_numpy(own), torch.from_numpy(full), blur(full) / blur(own).clamp(min=1))
+        for full, own in zip(hit, sites, strict=True)
+    ])  # fmt: skip
+
+
+def upright(picture: Tensor, flip: int) -> Tensor:
+    """Apply LibRaw's orientation code, whose three bits mirror, turn over and transpose."""
+    picture = picture.flip([axis for axis, bit in ((2, 1), (1, 2)) if flip & bit])
+    return picture.transpose(1, 2).contiguous() if flip & 4 else picture
+
+
+def camera_matrix(raw: rawpy.RawPy) -> Tensor | None:
+    """From balanced camera RGB to Rec.709: the file's own matrix, or the one in LibRaw's table."""
+    if raw.num_colors == 3 and raw.color_matrix.any():
+        return torch.from_numpy(raw.color_matrix[:, :3].copy())
+    if raw.num_colors == 3 and raw.rgb_xyz_matrix.any():
+        return rec709_to_camera(raw.rgb_xyz_matrix[:3]).inverse()
+    return None
+
+
+def rec709_to_camera(xyz_to_camera: np.ndarray) -> Tensor:
+    """Rows are scaled to sum to 1, since white balance has already made white equal in all channels."""
+    matrix = xyz_to_camera @ colour.to_xyz(colour.REC709)
+    return torch.from_numpy(matrix / matrix.sum(1, keepdims=True)).float()
+
+
+def estimate_noise(plane: Tensor) -> tuple[float, float] | None:
+    """Fit variance = shot * value + read to samples of one colour, from the flattest blocks at each brightness."""
+    if min(plane.shape) < 32:
+        return None
+    blocks = plane.unfold(0, 10, 8).unfold(1, 10, 8).flatten(0, 1)  # (N, 10, 10)
+    blocks = blocks[(blocks.amax((1, 2)) < 0.98 * plane.max()) & blocks.flatten(1).any(1)]
+    if len(blocks) < 8:
+        return None
+    # Second differences along both axes cancel slopes and straight edges, and multiply white noise's variance by 36.
+    variance = blocks.diff(n=2, dim=1).diff(n=2, dim=2).square().mean((1, 2)) / 36
+    mean = blocks.mean((1, 2)).clamp(min=0)
+    groups = mean.argsort().chunk(min(24, len(blocks) // 4))
+    level = torch.stack([mean[g].median() for g in groups]).double()
+    flattest = torch.stack([variance[g].quantile(0.2) for g in groups]).double() / 0.75  # pure noise gives 0.75
+
+    # Texture only adds variance, so take the best line from below: points over it cost a quarter of points under it.
+    knees = torch.logspace(-5, -1.5, 36, dtype=torch.float64)[:, None]  # read / shot
+    log_shot = (flattest + 1e-14).log() - (level + knees).log()  # (knees, groups)
+    best = log_shot.quantile(0.2, dim=1, keepdim=True)
+    cost = torch.maximum(0.25 * (log_shot - best), best - log_shot).sum(1, keepdim=True)
+    k = cost.masked_fill(best.exp() > knees, torch.inf).argmin()  # no sensor reads to better than one electron
+    shot = float(best[k].exp())
+    if not 1e-7 < shot <= knees[k]:  # too little or too much for any camera: a drawing or a test pattern
+        return None
+    return shot, max(shot * float(knees[k]), 1e-9)

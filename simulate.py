@@ -1,0 +1,136 @@
+"""Cameras run forwards: from an HDR scene to the RAW file or JPEG that a camera would have saved.
+
+Training needs pairs of a capture and the true scene, and simulation makes as many as we like. The results are
+real files, in memory, so they go through the very code that reads a user's files, demosaicking and all.
+
+    python -c "import numpy, simulate; print(simulate.random_sensor(numpy.random.default_rng()))"
+"""
+
+import io
+import struct
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+import camera
+import colour
+
+CAMERAS = np.array([  # XYZ to camera RGB, as published in DNG files
+    [[0.6640, -0.1847, -0.0503], [-0.5238, 1.3010, 0.2474], [-0.0993, 0.1673, 0.6527]],  # Sony A7R III
+    [[0.7034, -0.0804, -0.1014], [-0.4420, 1.2564, 0.2058], [-0.0851, 0.1994, 0.5758]],  # Canon EOS 6D
+    [[0.8813, -0.3210, -0.1036], [-0.4703, 1.2868, 0.2021], [-0.1054, 0.1940, 0.6129]],  # Nikon D500
+])  # fmt: skip
+BLACK, WHITE = 512, 16383  # 14 bits
+RGGB = ((0, 1), (1, 2))
+
+
+@dataclass(frozen=True)
+class Sensor:
+    model: int = 0  # a row of CAMERAS
+    balance: tuple[float, float, float] = (2.2, 1.0, 1.6)
+    shot: float = 2e-5  # variance = shot * value + read, with sensor white at 1
+    read: float = 1e-8
+
+    def sees(self, linear: Tensor) -> Tensor:
+        """Rec.709 to this camera's balanced RGB."""
+        return colour.transform(camera.rec709_to_camera(CAMERAS[self.model]), linear).clamp(min=0)
+
+    @property
+    def gains(self) -> Tensor:
+        return torch.tensor(self.balance).view(3, 1, 1)
+
+
+def log_uniform(rng: np.random.Generator, low: float, high: float) -> float:
+    return low * (high / low) ** rng.random()
+
+
+def random_sensor(rng: np.random.Generator) -> Sensor:
+    """Light from tungsten to shade, and noise from a large sensor at its base ISO to a phone at night."""
+    warmth, headroom = rng.normal(0, 0.3), rng.normal(0.8, 0.25)  # in stops
+    balance = (max(1, 2 ** (headroom - warmth + 0.15)), 1.0, max(1, 2 ** (headroom + warmth - 0.15)))
+    shot = log_uniform(rng, 5e-6, 4e-3)
+    return Sensor(int(rng.integers(len(CAMERAS))), balance, shot, (shot * log_uniform(rng, 0.7, 12)) ** 2 + 1e-9)
+
+
+def exposure(linear: Tensor, clipped_share: float) -> float:
+    """The gain that makes this share of the green channel clip."""
+    return 1 / max(colour.quantile(linear[1], 1 - clipped_share), 1e-12)
+
+
+def raw_file(linear: Tensor, sensor: Sensor, rng: np.random.Generator) -> bytes:
+    """Undo colour and white balance, keep one colour a pixel, add noise, clip, quantise, and save as a DNG."""
+    light = (sensor.sees(linear) / sensor.gains).clamp(max=2).numpy()
+    mosaic = np.empty(light.shape[1:], np.float32)
+    for y, x in np.ndindex(2, 2):
+        mosaic[y::2, x::2] = light[RGGB[y][x], y::2, x::2]
+    noisy = rng.poisson(mosaic / sensor.shot) * sensor.shot + rng.normal(0, sensor.read**0.5, mosaic.shape)
+    counts = np.clip(np.round(BLACK + noisy * (WHITE - BLACK)), 0, WHITE)
+    return dng(counts, CAMERAS[sensor.model], sensor.balance)
+
+
+def dng(counts: np.ndarray, matrix: np.ndarray, balance: tuple[float, ...], tags: dict | None = None) -> bytes:
+    """The smallest DNG: a TIFF of one uncompressed strip. `tags` maps numbers to (type, values), or to None to omit."""
+    pixels = counts.astype("<u2").tobytes()
+    byte, text, short, long, ratio, signed_ratio = 1, 2, 3, 4, 5, 10
+    entries = {
+        256: (long, [counts.shape[1]]),
+        257: (long, [counts.shape[0]]),
+        258: (short, [16]),  # bits a sample
+        259: (short, [1]),  # no compression
+        262: (short, [32803]),  # a colour filter array
+        271: (text, b"X2HDR\0"),
+        272: (text, b"Simulated sensor\0"),
+        273: (long, [8]),  # where the pixels start
+        277: (short, [1]),  # samples a pixel
+        279: (long, [len(pixels)]),
+        33421: (short, [2, 2]),
+        33422: (byte, np.ravel(RGGB)),
+        50706: (byte, [1, 4, 0, 0]),  # DNG version
+        50708: (text, b"Simulated sensor\0"),
+        50714: (short, [BLACK]),
+        50717: (short, [WHITE]),
+        50721: (signed_ratio, np.ravel(matrix)),
+        50728: (ratio, 1 / np.array(balance)),  # the raw colour of white
+        50778: (short, [21]),  # the matrix is for D65
+    } | (tags or {})
+    table, body = [], bytearray(pixels)
+    for number, (kind, values) in sorted(item for item in entries.items() if item[1]):
+        if kind in (ratio, signed_ratio):
+            data = np.array([(round(v * 1e6), 10**6) for v in values], "<i4").tobytes()
+        else:
+            data = np.array(list(values), {short: "<u2", long: "<u4"}.get(kind, "u1")).tobytes()
+        if len(data) > 4:  # too long for the table, which then holds its position
+            data, body = struct.pack("<I", 8 + len(body)), body + data + bytes(len(data) % 2)
+        table.append(struct.pack("<HHI4s", number, kind, len(values), data))
+    return (
+        b"II*\0" + struct.pack("<I", 8 + len(body)) + body + struct.pack("<H", len(table)) + b"".join(table) + bytes(4)
+    )
+
+
+def tone_curve(linear: Tensor, strength: float) -> Tensor:
+    """A camera's look: more contrast, and a shoulder below white. Light above white passes unchanged."""
+    srgb = colour.to_srgb(linear)
+    curved = torch.lerp(srgb, srgb**2 * (3 - 2 * srgb), strength)
+    return colour.from_srgb(curved) * linear.clamp(min=1)
+
+
+def jpeg_file(linear: Tensor, quality: int = 95) -> bytes:
+    """Clip at white, apply the sRGB curve, quantise to 8 bits and compress."""
+    buffer = io.BytesIO()
+    Image.fromarray(colour.to_bytes(colour.to_srgb(linear))).save(buffer, "JPEG", quality=quality)
+    return buffer.getvalue()
+
+
+def random_look(rng: np.random.Generator) -> float:
+    """A strength for `tone_curve`. Half of all photos are plain sRGB."""
+    return max(0.0, rng.uniform(-0.7, 0.7))
+
+
+def random_photo(linear: Tensor, rng: np.random.Generator) -> Tensor:
+    """The sRGB values that come back from a JPEG of this light, with some noise and some quality."""
+    noise = torch.from_numpy(rng.standard_normal(linear.shape, np.float32))
+    noisy = linear + noise * (linear * log_uniform(rng, 1e-6, 3e-4)).sqrt()
+    return colour.from_array(np.asarray(Image.open(io.BytesIO(jpeg_file(noisy, int(rng.integers(80, 101)))))))
