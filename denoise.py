@@ -1,0 +1,64 @@
+"""Remove sensor noise at full size, with no camera profile.
+
+Photon noise grows with the signal: variance = shot * value + read. A square root (the generalised Anscombe
+transform) makes it 1 everywhere, for every camera and ISO, so one small network serves all. The network's correction is
+in those units too, so a picture with little noise can only be changed a little.
+
+    python sample.py --raw x2hdr_assets/example.dng            # compare with --no-denoise
+"""
+
+from collections.abc import Callable
+from itertools import product
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from camera import Capture
+from pixel_model import UNet
+
+TILE, MARGIN = 512, 32  # multiples of the network's stride, so that all tiles share one grid
+
+
+def stabilise(raw: Tensor, shot: Tensor, read: Tensor) -> Tensor:
+    """Sensor values to units of their own noise, with black at 0."""
+    return 2 * raw / ((shot * raw + read).sqrt() + read.sqrt())
+
+
+def unstabilise(sigmas: Tensor, shot: Tensor, read: Tensor) -> Tensor:
+    return sigmas * (shot * sigmas / 4 + read.sqrt())
+
+
+def clean(network: UNet, sigmas: Tensor) -> Tensor:
+    """(B, 3, H, W) in units of noise. The local mean is split off, since it can be hundreds of times the noise."""
+    mean = F.avg_pool2d(F.pad(sigmas, (2, 2, 0, 0), mode="replicate"), (1, 5), stride=1)
+    mean = F.avg_pool2d(F.pad(mean, (0, 0, 2, 2), mode="replicate"), (5, 1), stride=1)
+    detail = sigmas - mean
+    detail = detail * torch.rsqrt(4 + detail.abs() / 4)  # strong edges are compressed, noise is not
+    return sigmas + network(torch.cat([detail, mean.log1p() / 2 - 1], dim=1))
+
+
+def in_tiles(function: Callable[[Tensor], Tensor], picture: Tensor, tile: int, margin: int) -> Tensor:
+    """Apply a local function to overlapping tiles, and keep the middle of each."""
+    result = torch.empty_like(picture)
+    for y, x in product(range(0, picture.shape[1], tile), range(0, picture.shape[2], tile)):
+        top, left = min(y, margin), min(x, margin)
+        done = function(picture[:, y - top : y + tile + margin, x - left : x + tile + margin])
+        result[:, y : y + tile, x : x + tile] = done[:, top : top + tile, left : left + tile]
+    return result
+
+
+def denoise(network: UNet, capture: Capture) -> Tensor:
+    """The capture's linear values with less noise."""
+    if capture.noise is None:
+        return capture.linear
+    device = next(network.parameters()).device
+    shot, read = torch.tensor(capture.noise, device=device)
+    balance = capture.balance.to(device)
+
+    def one_tile(linear: Tensor) -> Tensor:
+        sigmas = stabilise(linear.to(device).clamp(min=0) / balance, shot, read)
+        return unstabilise(clean(network, sigmas[None])[0].clamp(min=0), shot, read) * balance
+
+    result = in_tiles(one_tile, capture.linear, TILE, MARGIN)
+    return torch.where(capture.clipped < 1, result, capture.linear, out=result)
