@@ -1,0 +1,212 @@
+"""FLUX: a transformer that gives the flow's velocity for a noisy latent, a time and a text.
+
+Each 2x2 patch of the latent is one token. In the double blocks, text and image tokens have separate weights but attend
+together; in the single blocks they share weights too. Time, guidance and the prompt's summary never become tokens:
+they shift, scale and gate every block ("modulation").
+
+A condition picture (Eq. 5) is more image tokens. They attend only to each other and always at time 0, so nothing about
+them changes between steps: `remember` runs them once, and later passes attend to their stored keys and values.
+
+    python sample.py --model nano --prompt "a forest"
+"""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from layers import Embedder, attend, sinusoids, split_heads, to_grid, to_tokens
+
+KeysValues = tuple[Tensor, Tensor]  # each (B, heads, N, head width)
+
+
+@dataclass(frozen=True)
+class Config:  # the defaults are FLUX.1-dev
+    in_channels: int = 64
+    num_layers: int = 19
+    num_single_layers: int = 38
+    num_attention_heads: int = 24
+    attention_head_dim: int = 128
+    joint_attention_dim: int = 4096
+    pooled_projection_dim: int = 768
+    guidance_embeds: bool = True
+    axes_dims_rope: tuple[int, ...] = (16, 56, 56)
+
+    def __post_init__(self) -> None:
+        if sum(self.axes_dims_rope) != self.attention_head_dim:
+            raise ValueError("the transformer's axes_dims_rope must add up to its attention_head_dim")
+
+    @property
+    def width(self) -> int:
+        return self.num_attention_heads * self.attention_head_dim
+
+
+def rotations(text_length: int, rows: int, columns: int, axes: tuple[int, ...], device: torch.device) -> Tensor:
+    """RoPE: for each token, unit complex numbers (N, head width / 2) whose angles grow with its row and column.
+
+    Turning queries and keys by them makes their product depend on the tokens' distance. Text sits at (0, 0).
+    """
+    image = torch.cartesian_prod(*(torch.arange(n, device=device) for n in (1, rows, columns)))
+    positions = torch.cat([image.new_zeros(text_length, 3), image]).float()
+    frequencies = [10000 ** -(torch.arange(0, d, 2, device=device) / d) for d in axes]
+    angles = torch.cat([positions[:, [axis]] * f for axis, f in enumerate(frequencies)], dim=1)
+    return torch.complex(angles.cos(), angles.sin())
+
+
+def rotate(x: Tensor, rope: Tensor) -> Tensor:
+    pairs = torch.view_as_complex(x.float().unflatten(-1, (-1, 2)))
+    return torch.view_as_real(pairs * rope).flatten(-2).to(x.dtype)
+
+
+def modulate(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
+    return torch.addcmul(shift, F.layer_norm(x, x.shape[-1:], eps=1e-6), 1 + scale)
+
+
+def joint_attention(
+    q: Tensor, k: Tensor, v: Tensor, rope: Tensor, memory: KeysValues | None
+) -> tuple[Tensor, KeysValues]:
+    q, k = rotate(q, rope), rotate(k, rope)
+    if memory is None:
+        return attend(q, k, v), (k, v)
+    return attend(q, torch.cat([k, memory[0]], dim=2), torch.cat([v, memory[1]], dim=2)), (k, v)
+
+
+class QKV(nn.Module):
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.heads = config.num_attention_heads
+        self.q, self.k, self.v = (nn.Linear(config.width, config.width) for _ in range(3))
+        self.q_norm, self.k_norm = (nn.RMSNorm(config.attention_head_dim, eps=1e-6) for _ in range(2))
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        q, k, v = (split_heads(layer(x), self.heads) for layer in (self.q, self.k, self.v))
+        return self.q_norm(q.to(self.q_norm.weight.dtype)), self.k_norm(k.to(self.k_norm.weight.dtype)), v
+
+
+class Stream(nn.Module):
+    """One half of a double block: the weights for text tokens, or those for image tokens."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.qkv = QKV(config)
+        self.out = nn.Linear(config.width, config.width)
+        self.mlp_in = nn.Linear(config.width, 4 * config.width)
+        self.mlp_out = nn.Linear(4 * config.width, config.width)
+
+    def before_attention(self, x: Tensor, modulation: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        shift, scale, *_ = modulation.chunk(6, dim=-1)
+        return self.qkv(modulate(x, shift, scale))
+
+    def after_attention(self, x: Tensor, attended: Tensor, modulation: Tensor) -> Tensor:
+        _, _, gate, mlp_shift, mlp_scale, mlp_gate = modulation.chunk(6, dim=-1)
+        x = torch.addcmul(x, gate, self.out(attended))
+        hidden = F.gelu(self.mlp_in(modulate(x, mlp_shift, mlp_scale)), approximate="tanh")
+        return torch.addcmul(x, mlp_gate, self.mlp_out(hidden))
+
+
+class DoubleBlock(nn.Module):
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.text, self.image = Stream(config), Stream(config)
+
+    def forward(
+        self, x: Tensor, text_length: int, modulation: Tensor, rope: Tensor, memory: KeysValues | None
+    ) -> tuple[Tensor, KeysValues]:
+        lengths = [text_length, x.shape[1] - text_length]
+        halves = list(zip((self.text, self.image), x.split(lengths, dim=1), modulation.chunk(2, dim=-1), strict=True))
+        qkv = [stream.before_attention(tokens, m) for stream, tokens, m in halves]
+        q, k, v = (torch.cat(pair, dim=2) for pair in zip(*qkv, strict=True))
+        attended, own = joint_attention(q, k, v, rope, memory)
+        shares = zip(halves, attended.split(lengths, dim=1), strict=True)
+        return torch.cat([stream.after_attention(tokens, a, m) for (stream, tokens, m), a in shares], dim=1), own
+
+
+class SingleBlock(nn.Module):
+    """Attention and the MLP run side by side, on the same input."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.qkv = QKV(config)
+        self.mlp_in = nn.Linear(config.width, 4 * config.width)
+        self.out = nn.Linear(5 * config.width, config.width)
+
+    def forward(
+        self, x: Tensor, text_length: int, modulation: Tensor, rope: Tensor, memory: KeysValues | None
+    ) -> tuple[Tensor, KeysValues]:
+        shift, scale, gate = modulation.chunk(3, dim=-1)
+        h = modulate(x, shift, scale)
+        q, k, v = self.qkv(h)
+        attended, own = joint_attention(q, k, v, rope, memory)
+        hidden = F.gelu(self.mlp_in(h), approximate="tanh")
+        return torch.addcmul(x, gate, self.out(torch.cat([attended, hidden], dim=-1))), own
+
+
+class Modulation(nn.Module):
+    """Every block's shifts, scales and gates: a quarter of FLUX's weights. It sees no token, so it can run ahead."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        width = config.width
+        self.time = Embedder(256, width)
+        self.guidance = Embedder(256, width) if config.guidance_embeds else None
+        self.pooled = Embedder(config.pooled_projection_dim, width)
+        self.text = nn.ModuleList(nn.Linear(width, 6 * width) for _ in range(config.num_layers))
+        self.image = nn.ModuleList(nn.Linear(width, 6 * width) for _ in range(config.num_layers))
+        self.single = nn.ModuleList(nn.Linear(width, 3 * width) for _ in range(config.num_single_layers))
+        self.last = nn.Linear(width, 2 * width)
+
+    def forward(self, t: Tensor, guidance: float, pooled: Tensor) -> list[Tensor]:
+        """(B,) times and (B or 1, pooled width) to one (B, 1, n * width) for each block, and one for the last layer."""
+        vector = self.time(sinusoids(1000 * t, 256).to(pooled.dtype)) + self.pooled(pooled)
+        if self.guidance is not None:
+            vector = vector + self.guidance(sinusoids(torch.full_like(t, 1000 * guidance), 256).to(pooled.dtype))
+        vector = F.silu(vector)[:, None]
+        double = [
+            torch.cat([text(vector), image(vector)], -1) for text, image in zip(self.text, self.image, strict=True)
+        ]
+        return [*double, *(layer(vector) for layer in self.single), self.last(vector)]
+
+
+class Flux(nn.Module):
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.config = config
+        self.recompute = False  # gradient checkpointing: keep only each block's input, and redo the rest in backward
+        self.image_in = nn.Linear(config.in_channels, config.width)
+        self.text_in = nn.Linear(config.joint_attention_dim, config.width)
+        self.double_blocks = nn.ModuleList(DoubleBlock(config) for _ in range(config.num_layers))
+        self.single_blocks = nn.ModuleList(SingleBlock(config) for _ in range(config.num_single_layers))
+        self.image_out = nn.Linear(config.width, config.in_channels)
+        self.modulation = Modulation(config)
+
+    def forward(
+        self,
+        latent: Tensor,
+        text: Tensor,
+        modulations: list[Tensor],
+        memory: list[KeysValues] | None = None,
+        record: list[KeysValues] | None = None,
+    ) -> Tensor:
+        """The float32 velocity of a (B, C, H, W) latent. `text` is (B, N, width), already through `text_in`."""
+        patches = F.pixel_unshuffle(latent, 2)  # (B, 4C, rows, columns)
+        rows, columns, text_length = patches.shape[2], patches.shape[3], text.shape[1]
+        rope = rotations(text_length, rows, columns, self.config.axes_dims_rope, latent.device)
+        x = torch.cat([text, self.image_in(to_tokens(patches).to(text.dtype))], dim=1)  # (B, N + rows * columns, width)
+
+        for i, block in enumerate([*self.double_blocks, *self.single_blocks]):
+            inputs = (x, text_length, modulations[i], rope, memory[i] if memory else None)
+            x, own = checkpoint(block, *inputs, use_reentrant=False) if self.recompute else block(*inputs)
+            if record is not None:
+                record.append(own)
+
+        scale, shift = modulations[-1].chunk(2, dim=-1)
+        return F.pixel_shuffle(to_grid(self.image_out(modulate(x[:, text_length:], shift, scale)), rows), 2).float()
+
+    def remember(self, condition: Tensor, modulations: list[Tensor]) -> list[KeysValues]:
+        """Each block's keys and values for a condition latent, run alone with the modulations of time 0."""
+        memory: list[KeysValues] = []
+        no_text = modulations[0].new_zeros(len(condition), 0, self.config.width)
+        self(condition, no_text, modulations, record=memory)
+        return memory
