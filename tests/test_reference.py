@@ -1,0 +1,121 @@
+"""Against the authors' own outputs on miniature checkpoints, the full-size tensor lists, and public test files."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import backbones
+import checkpoint
+import hdr_io
+import hdr_metrics
+import layouts
+import lora
+import photo
+import sample
+import tokenizer
+
+CPU = torch.device("cpu"), torch.float32
+
+
+@pytest.mark.parametrize("number", range(7))
+def test_the_authors_pictures(data, number):
+    folder = data / "reference"
+    case = json.loads((folder / "cases.json").read_text())[number]
+    arguments = [
+        f"--{name}={case[name]}" for name in ("model", "prompt", "width", "height", "steps", "guidance", "seed")
+    ]
+    arguments += [f"--weights={folder / case['model']}", f"--lora={folder / case['lora']}", "--dtype=float32"]
+    arguments += [f"--{case['task']}={folder / case['input']}", "--no-fuse"] if case["input"] else []
+    assert sample.main([*arguments, "--out=result.exr"]) == 0
+    expected = hdr_io.read(folder / case["expected"])
+    gain = 4000 / expected.max()
+    assert hdr_metrics.pu21_psnr(hdr_io.read(Path("result.exr")) * gain, expected * gain) > 90
+
+
+def test_tokenizers(data):
+    folder = data / "reference/flux"
+    clip = tokenizer.CLIPTokenizer(folder / "tokenizer/vocab.json", folder / "tokenizer/merges.txt")
+    t5 = tokenizer.T5Tokenizer(folder / "tokenizer_2/tokenizer.json")
+    for case in json.loads((data / "reference/tokens.json").read_bytes()):
+        assert (clip(case["prompt"]), t5(case["prompt"])) == (case["clip"], case["t5"]), case["prompt"]
+
+
+def test_the_single_file_miniature(data):
+    backbone = backbones.Flux(str(data / "reference/flux"), *CPU)
+    from_shards = backbone.read(backbones.TRANSFORMER).state_dict()
+    backbone.single_file = data / "reference/single_file/flux1-dev.safetensors"
+    assert_close(backbone.read(backbones.TRANSFORMER).state_dict(), from_shards)
+
+
+def manifest(data, name):
+    shapes = json.loads((data / f"reference/manifests/{name}.json").read_text())
+    return {key: torch.empty(shape, device="meta") if shape else torch.tensor(1.0) for key, shape in shapes.items()}
+
+
+@pytest.mark.parametrize(
+    ("name", "model", "part", "layout"),
+    [
+        ("flux_transformer", "flux", backbones.TRANSFORMER, None),
+        ("flux_transformer_single_file", "flux", backbones.TRANSFORMER, layouts.FLUX_SINGLE_FILE),
+        ("flux_vae", "flux", backbones.VAE, None),
+        ("flux_clip_l", "flux", backbones.CLIP, None),
+        ("flux_t5xxl", "flux", backbones.T5, None),
+        ("t5xxl_single_file", "flux", backbones.T5, None),
+        ("sd15_unet", "sd15", backbones.UNET, None),
+        ("sd15_vae", "sd15", backbones.VAE, None),
+        ("sd15_clip_l", "sd15", backbones.CLIP, None),
+    ],
+)
+def test_full_size_models_take_every_real_key(data, name, model, part, layout):
+    backbone, tensors = (
+        backbones.BACKBONES[model](str(data / "reference/manifests/configs" / model), *CPU),
+        manifest(data, name),
+    )
+    network = checkpoint.fill(backbone.blank(part), tensors, layout or part.layout)
+    in_file = sum(v.numel() for k, v in tensors.items() if not k.endswith(layouts.UNUSED))
+    assert sum(p.numel() for p in network.parameters()) == in_file
+
+
+@pytest.mark.parametrize(
+    ("task", "layers"), [("text", {"transformer": 494, "text_encoder": 72}), ("raw", {"transformer": 190})]
+)
+def test_the_authors_full_size_loras_map_completely(data, monkeypatch, task, layers):
+    targets = backbones.Flux(str(data / "reference/manifests/configs/flux"), *CPU).lora_targets()
+    monkeypatch.setattr(checkpoint, "read", lambda path: (manifest(data, f"{task}2hdr_lora_predicted"), {}))
+    assert {part: len(updates) for part, updates in lora.read(Path(), targets).updates.items()} == layers
+
+
+REFUSED = {
+    "Rec709_YC.exr": "luminance-chroma",
+    "XYZ_YC.exr": "luminance-chroma",
+    "Trunks.exr": "deep",
+    "t09.exr": "display window",
+    **{f"orientation{n}.hdr": "rotated" for n in (3, 4, 6)},
+}
+
+
+@pytest.mark.parametrize(
+    ("flag", "folder"), [("--raw", "formats/exr"), ("--raw", "formats/hdr"), ("--ldr", "formats/ldr"), ("--raw", "raw")]
+)
+def test_every_public_file_is_converted_or_refused_by_name(data, capfd, flag, folder):
+    names = {p.name: p.stem for p in (data / folder).glob("*.*") if p.suffix != ".csv"}
+    refused = names.keys() & REFUSED.keys()
+    assert sample.main([flag, str(data / folder), "--width=256"]) == bool(refused)
+    lines = capfd.readouterr().err.splitlines()
+    assert len(lines) == len(refused) and all(any(n in line and REFUSED[n] in line for line in lines) for n in refused)
+    results = list(Path("out").glob("*.exr"))
+    assert len(results) == len(names) - len(refused)
+
+
+def test_public_files_that_should_agree(data):
+    exr, ldr = data / "formats/exr", data / "formats/ldr"
+    assert (hdr_io.read(exr / "XYZ.exr") - hdr_io.read(exr / "Rec709.exr")).abs().mean() < 1e-3
+    assert torch.equal(hdr_io.read(exr / "t05.exr"), hdr_io.read(exr / "t01.exr")[:, 20:280, 30:370])
+    upright = photo.read(ldr / "Landscape_1.jpg").linear
+    for n in (6, 7):
+        assert (photo.read(ldr / f"Landscape_{n}.jpg").linear - upright).abs().mean() < 0.02
+    for name in ("apple_gainmap_new.jpg", "Ultra_HDR_Samples_Originals_05.jpg"):
+        assert photo.read(ldr / name).linear.max() > 2
