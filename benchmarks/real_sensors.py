@@ -1,0 +1,64 @@
+"""Brighten real RAW files by 3 stops in the mosaic, clip them, and score the results against the originals.
+
+The original's noise is part of the reference, so removing it counts as error. Both results are given.
+
+    python -m benchmarks.real_sensors my_raws/*.ARW --figures out/
+"""
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import camera
+import capture_experiments
+import colour
+import hdr_io
+import hdr_metrics
+import report
+import x2hdr
+
+GAIN = 8
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("files", nargs="+", type=Path)
+    parser.add_argument("--figures", type=Path, help="write each file's strips here, whole and at 100%%")
+    args = parser.parse_args()
+
+    model, rows = x2hdr.load("raw"), []
+    for path in args.files:
+        with camera.open_header(path) as raw:
+            original = camera.develop_open(raw)
+            truth = GAIN * colour.transform(original.matrix, original.linear)
+            values, black = raw.raw_image_visible, np.array(raw.black_level_per_channel, np.float32)
+            black = black if values.ndim == 3 else black[raw.raw_colors_visible]
+            values[:] = np.clip(black + (values - black) * GAIN, 0, raw.white_level)
+            capture, rivals = camera.develop_open(raw), capture_experiments.libraw(raw)
+        best = max(rivals.values(), key=lambda picture: hdr_metrics.capture_psnr(picture, truth))
+        noisy, clean = (x2hdr.reconstruct(model, capture, "", x2hdr.Options(denoise=on)) for on in (False, True))
+        scores = [f"{hdr_metrics.capture_psnr(picture, truth):.1f}" for picture in (best, noisy, clean)]
+        rows.append([path.name, f"{capture.clipped.amax(0).float().mean():.1%}", *scores])
+
+        if args.figures:
+            edges = colour.resize(capture.clipped.amax(0, keepdim=True).float(), (8, 8))[0, 1:-1, 1:-1]
+            cell = torch.unravel_index((edges - 0.5).abs().argmin(), edges.shape)
+            top, left = ((int(i) + 1) * side // 8 for i, side in zip(cell, truth.shape[1:], strict=True))
+            strips = []
+            for name, picture in {
+                "LibRaw": hdr_metrics.match_exposure(best, truth),
+                "ours": clean,
+                "original": truth,
+            }.items():
+                strips += [
+                    report.labelled(hdr_io.ev_strip(x, 400), name)
+                    for x in (picture, picture[:, top : top + 200, left : left + 400])
+                ]
+            hdr_io.write_png(args.figures / f"{path.stem}.png", report.stacked(strips[::2] + strips[1::2]))
+    report.table(["file", "clipped", "LibRaw's best mode, dB", "--no-denoise, dB", "default, dB"], rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,66 @@
+"""Check our VAE and T5 on real public weights against diffusers and transformers, and measure banding (D.10).
+
+python -m benchmarks.real_weights
+"""
+
+import diffusers
+import torch
+import transformers
+
+import backbones
+import checkpoint
+import colour
+import hdr_io
+import hdr_metrics
+import tokenizer
+import vae
+import x2hdr
+from x2hdr_assets import ASSETS
+
+VAE, T5 = "stabilityai/sd-vae-ft-mse", "google/flan-t5-small"
+
+
+def load(repository: str, part: backbones.Part) -> torch.nn.Module:
+    source = checkpoint.Source(repository)
+    tensors = source.tensors("", part.stem)
+    if part is backbones.T5:  # this repository also holds the decoder
+        tensors = {name: value for name, value in tensors.items() if name.startswith(("shared", "encoder"))}
+    network = checkpoint.blank(part.network, checkpoint.to_config(part.config, source.config("")))
+    return checkpoint.fill(network, tensors, part.layout)
+
+
+def compare(name: str, ours: torch.Tensor, theirs: torch.Tensor) -> None:
+    print(f"{name}: largest difference {(ours - theirs).abs().max():.1e}, in values up to {theirs.abs().max():.1f}")
+
+
+@torch.no_grad()
+def main() -> None:
+    ids = torch.tensor(
+        [tokenizer.T5Tokenizer(checkpoint.Source(T5).file("tokenizer.json"))("PU21, a candle in a café")]
+    )
+    compare("T5 encoder", load(T5, backbones.T5)(ids), transformers.T5EncoderModel.from_pretrained(T5)(ids)[0])
+
+    coder, oracle = load(VAE, backbones.VAE), diffusers.AutoencoderKL.from_pretrained(VAE)
+    assert isinstance(coder, vae.VAE)
+    picture = x2hdr.to_model(colour.resize(hdr_io.read(ASSETS / "starter/lobby.exr"), (128, 256)))[None]
+    latent, expected = coder.encode(picture)[0], oracle.encode(picture).latent_dist.mean
+    compare("VAE encoder", latent / coder.config.scaling_factor, expected)
+    whole = coder.decode(latent)
+    compare("VAE decoder", whole, oracle.decode(expected).sample)
+
+    limit, vae.WHOLE, vae.TILE, vae.OVERLAP = vae.WHOLE, 0, 128, 32
+    psnr = hdr_metrics.pu21_psnr(x2hdr.from_model(coder.decode(latent)), x2hdr.from_model(whole))
+    print(f"decoding in tiles of {vae.TILE} pixels, against whole: {psnr:.1f} dB")
+    vae.WHOLE = limit
+
+    latent = coder.encode(torch.linspace(-0.95, -0.75, 256).expand(1, 3, 64, 256))[0]
+    rounded = oracle.bfloat16().decode((latent / coder.config.scaling_factor).bfloat16()).sample.float()
+    for name, decoded in (("ours, float32", coder.decode(latent)), ("diffusers, bfloat16", rounded)):
+        levels = x2hdr.from_model(decoded)[0, 1, 32, 16:-16].unique()
+        print(
+            f"a dark ramp of 224 pixels, {name}: {len(levels)} levels, {levels.log2().diff().median():.3f} stops apart"
+        )
+
+
+if __name__ == "__main__":
+    main()

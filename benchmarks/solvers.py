@@ -1,0 +1,46 @@
+"""How close each solver comes to the converged picture on nano, for a number of steps.
+
+python -m benchmarks.solvers
+"""
+
+import torch
+
+import colour
+import hdr_metrics
+import report
+import x2hdr
+
+PROMPTS = (
+    "a street at night",
+    "a room with windows",
+    "a forest",
+    "a field with clouds",
+    "a sunset",
+    "a hall with lamps",
+)
+TRIALS = (("euler", 30), ("euler", 15), ("multistep", 15), ("multistep", 12), ("multistep", 10), ("multistep", 8))
+
+
+@torch.no_grad()
+def main() -> None:
+    model = x2hdr.load("text", "nano", dtype="float32")
+
+    def draw(solver: str, steps: int) -> list[torch.Tensor]:
+        assert model.backbone
+        options = [x2hdr.Options(seed=seed, solver=solver, steps=steps) for seed in range(len(PROMPTS))]
+        return [x2hdr.draw(model, model.backbone, prompt, None, o) for prompt, o in zip(PROMPTS, options, strict=True)]
+
+    converged, scores = draw("multistep", 200), {}
+    for solver, steps in TRIALS:
+        scores[f"{solver}, {steps} steps"] = [
+            {
+                "PU21 PSNR, dB": hdr_metrics.pu21_psnr(a, b),
+                "mean error, stops": float((colour.luminance(a) / colour.luminance(b)).log2().abs().mean()),
+            }
+            for a, b in zip(draw(solver, steps), converged, strict=True)
+        ]
+    report.summary("against 200 steps", scores)
+
+
+if __name__ == "__main__":
+    main()
