@@ -65,7 +65,7 @@ class Backbone:
     def __init__(self, weights: str | None, device: torch.device, dtype: torch.dtype) -> None:
         self.source = checkpoint.Source(weights or self.home)
         self.device, self.dtype = device, dtype
-        self.adapter = lora.Adapter()
+        self.adapter, self.training = lora.Adapter(), False
         self.vae_file: Path | None = None  # a fine-tuned VAE, to use in place of the checkpoint's
 
     def blank(self, part: Part) -> Any:
@@ -76,12 +76,16 @@ class Backbone:
         return checkpoint.fill(self.blank(part), self.source.tensors(part.folder, part.stem), part.layout)
 
     def load(self, part: Part, dtype: torch.dtype) -> Any:
-        """The network, with its share of the LoRA, ready to run."""
-        network = self.read(part)
-        roomy = devices.fits(network, self.device, dtype)  # merging makes a copy of each weight
+        return self.prepare(self.read(part), part, dtype)
+
+    def prepare(self, network: nn.Module, part: Part, dtype: torch.dtype) -> Any:
+        """Give a network its share of the LoRA, and put it where it will run."""
         if not self.adapter.conditional:
-            lora.apply(network, self.adapter.updates.get(part.folder, {}), dtype if roomy else None)
-        devices.place(network, self.device, dtype, leave=None if roomy else getattr(network, "modulation", None))
+            merge_as = dtype if devices.can_copy(network, dtype) else None  # merging copies each weight
+            lora.apply(network, self.adapter.updates.get(part.folder, {}), merge_as)
+        # In sampling, FLUX's modulation runs once for a picture, so it need not stay on a GPU.
+        seldom = getattr(network, "modulation", None) if self.device.type != "cpu" and not self.training else None
+        devices.place(network, self.device, dtype, seldom)
         return network
 
     def lora_targets(self) -> dict[str, tuple[nn.Module, list[layouts.Layout]]]:

@@ -81,6 +81,11 @@ def develop(source: Path | bytes) -> Capture:
                 raw.unpack()
                 if complaints.tell():  # LibRaw carries on past corrupt data, and would give a scrambled picture
                     raise rawpy.LibRawDataError
+            # Some of its decoders repeat the last row when a file ends early. A real sensor's rows never repeat.
+            end = raw.raw_image_visible[-4:]
+            repeats = (end == end[0]).all() and end.min() < raw.white_level / 2  # unless they all clipped
+            if repeats and isinstance(source, Path) and source.suffix.lower() != ".dng":  # DNGs may be synthetic
+                raise rawpy.LibRawDataError
             return develop_open(raw)
         except rawpy.LibRawFileUnsupportedError as error:
             raise ValueError("LibRaw lacks its compression, such as JPEG XL: save it as an ordinary DNG") from error

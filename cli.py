@@ -1,6 +1,7 @@
 """What the three commands share: a parser, and failures as one line and an exit status."""
 
 import argparse
+import io
 import math
 import sys
 from collections.abc import Callable
@@ -38,6 +39,8 @@ def explain(error: Exception) -> str:
 
 
 def guard(run: Callable[[argparse.Namespace], int], args: argparse.Namespace) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a file name that the terminal cannot show must not stop the run
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return run(args)
     except KeyboardInterrupt:

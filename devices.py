@@ -6,6 +6,8 @@ The network itself knows nothing of this.
     python -c "import devices; print(devices.choose(None, None))"
 """
 
+import gc
+
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
@@ -25,6 +27,8 @@ def choose(device: str | None, dtype: str | None) -> tuple[torch.device, torch.d
         cpu = torch.cpu.get_capabilities()
         native = {"cpu": cpu.get("avx512_bf16") or cpu.get("amx_bf16"), "mps": True}
         dtype = "bfloat16" if (torch.cuda.is_bf16_supported(False) if kind == "cuda" else native[kind]) else "float32"
+    if kind == "cuda":  # or "float32" convolutions would keep only 10 bits
+        torch.backends.cudnn.allow_tf32 = dtype != "float32"
     return torch.device(device or kind), getattr(torch, dtype)
 
 
@@ -36,6 +40,7 @@ def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
 def room(device: torch.device) -> int:
     """The bytes that one network's weights may take, leaving space for activations and the VAE."""
     if device.type == "cuda":
+        gc.collect()  # a text encoder that was let go may still hold its memory
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(device)[0] - 4 * GB
     if device.type == "mps":
@@ -43,8 +48,9 @@ def room(device: torch.device) -> int:
     return 4 * GB  # only copies count: weights used straight from their file can be paged in and out
 
 
-def fits(network: nn.Module, device: torch.device, dtype: torch.dtype) -> bool:
-    return sum(p.numel() for p in network.parameters()) * dtype.itemsize <= room(device)
+def can_copy(network: nn.Module, dtype: torch.dtype) -> bool:
+    """Whether a second set of its weights fits in the host's memory."""
+    return sum(p.numel() for p in network.parameters()) * dtype.itemsize <= room(torch.device("cpu"))
 
 
 class Fetch(nn.Module):

@@ -26,16 +26,12 @@ HALF_MAX = 65504.0
 
 
 def read(path: Path) -> Tensor:
-    with open(path, "rb") as file:
-        magic = file.read(4)
+    content = path.read_bytes()
+    if not content.startswith((b"v/1\x01", b"#?")):
+        raise ValueError("not an EXR or Radiance file")
     try:
-        if magic == b"v/1\x01":
-            with files.muted():
-                linear, primaries = read_exr(path)
-        elif magic.startswith(b"#?"):
-            linear, primaries = read_radiance(path)
-        else:
-            raise ValueError("not an EXR or Radiance file")
+        with files.muted():
+            linear, primaries = read_radiance(content) if content.startswith(b"#?") else read_exr(content)
     except RuntimeError as error:
         raise ValueError(f"damaged or cut off ({error})") from error
     if not linear.sum().isfinite():  # Inf is too bright to store, so it becomes the brightest value that was stored
@@ -45,9 +41,9 @@ def read(path: Path) -> Tensor:
     return linear
 
 
-def read_exr(path: Path) -> tuple[Tensor, tuple[float, ...]]:
+def read_exr(content: bytes) -> tuple[Tensor, tuple[float, ...]]:
     """The first part that holds colour, at its largest level, as its display window shows it."""
-    headers = [part.header for part in OpenEXR.File(str(path), header_only=True).parts]
+    headers = [part.header for part in OpenEXR.File(io.BytesIO(content), header_only=True).parts]
     for header in headers:
         for low, high in (header["dataWindow"], header["displayWindow"]):
             files.check_size(int(high[1]) - int(low[1]) + 1, int(high[0]) - int(low[0]) + 1)
@@ -61,7 +57,7 @@ def read_exr(path: Path) -> tuple[Tensor, tuple[float, ...]]:
     if any(channel.name.endswith(("RY", "BY")) for channel in header["channels"]):
         raise ValueError("luminance-chroma EXR is not supported: save it as RGB")
 
-    parts = OpenEXR.File(str(path), separate_channels=True).parts
+    parts = OpenEXR.File(io.BytesIO(content), separate_channels=True).parts
     if len(parts) != len(headers):
         raise ValueError("damaged or cut off")
     data = torch.from_numpy(np.array([parts[index].channels[name].pixels for name in names], np.float32))
@@ -95,8 +91,8 @@ def square_pixels(linear: Tensor, aspect: float) -> Tensor:
     return colour.resize(linear, size)
 
 
-def read_radiance(path: Path) -> tuple[Tensor, tuple[float, ...]]:
-    head, _, rest = path.read_bytes().partition(b"\n\n")
+def read_radiance(content: bytes) -> tuple[Tensor, tuple[float, ...]]:
+    head, _, rest = content.partition(b"\n\n")
     resolution, _, body = rest.partition(b"\n")
     size = re.fullmatch(rb"\s*-Y\s+(\d+)\s+\+X\s+(\d+)\s*", resolution)
     if not size:

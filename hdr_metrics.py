@@ -86,14 +86,11 @@ def ssim_map(a: Tensor, b: Tensor) -> Tensor:
 
 
 def minimise(loss: Callable[[float], float], start: float) -> float:
-    """The best whole stop within 8 of `start`, narrowed by golden sections to a thousandth of a stop."""
+    """The best whole stop within 8 of `start`, then ever finer grids round it. The loss can have several dips."""
     loss = cache(loss)
-    best = min((start + step for step in range(-8, 9)), key=loss)
-    low, high, golden = best - 1, best + 1, (3 - 5**0.5) / 2
-    while high - low > 1e-3:
-        trial = best + golden * (high - best if high - best > best - low else low - best)
-        best, worse = (trial, best) if loss(trial) < loss(best) else (best, trial)
-        low, high = (worse, high) if worse < best else (low, worse)
+    best = min((start + i for i in range(-8, 9)), key=loss)
+    for level in range(1, 8):
+        best = min([best + i / 4**level for i in range(-3, 4)], key=loss)
     return best
 
 

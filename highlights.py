@@ -60,4 +60,6 @@ class Flow(UNet):
         """One linear (3, H, W) picture at the working size, with its highlights put back."""
         noise = torch.randn(1, *measured.shape, generator=torch.Generator().manual_seed(seed)).to(measured)
         velocity = self.velocity(measured[None], clipped[None], summarise(measured, clipped)[None])
-        return decode(diffusion.SOLVERS[solver](velocity, noise, diffusion.flow_times(steps))[0])
+        code = diffusion.SOLVERS[solver](velocity, noise, diffusion.flow_times(steps))[0]
+        # Where all three channels clipped, colour is only a guess, and a tinted lamp looks worse than a white one.
+        return decode(torch.lerp(code, code.mean(0), clipped.amin(0) / 2))

@@ -4,12 +4,12 @@ python evaluate.py vae
 python evaluate.py encodings
 """
 
+import sys
 from argparse import Namespace
 from collections import defaultdict
 from contextlib import redirect_stdout
 from itertools import cycle, islice
 from pathlib import Path
-from sys import stderr
 
 import numpy as np
 import torch
@@ -122,7 +122,7 @@ def text_range(args: Namespace) -> Tensor:
 def raw_scores(models: dict[str, Model], scenes: Path, metrics: list[str]) -> Tensor:
     """Table 4b, on the model's own picture. The shuffled row shows how much of the score comes from the condition."""
     rng, options = np.random.default_rng(2026), x2hdr.Options(fuse=False, steps=12, solver="multistep")
-    views = [view for _, view in test_views(scenes, 64, 32)]
+    views = [view for _, view in test_views(scenes, 64, SAMPLES // 2)]
     captures = [crops.simulated_capture(view, "raw", rng) for view in views]
     results = {"input": [capture.plain() for capture in captures]}
     for name, model in models.items():
@@ -161,7 +161,7 @@ def encodings(args: Namespace) -> Tensor:
             "--out",
             str(out),
         ]
-        with redirect_stdout(stderr):
+        with redirect_stdout(sys.stderr):
             if train.main([*command, *["--resume"] * (out / "state.safetensors").exists()]):
                 raise ValueError(f"training {out} did not finish")
         return str(out)

@@ -62,8 +62,8 @@ def apply(model: Model, updates: Mapping[str, Update], merge_as: torch.dtype | N
     """Adapt the named layers: merged where `merge_as` is given and precise enough, and else as side branches."""
     for name, update in updates.items():
         layer = model.get_submodule(name)
-        weight = layer.get_parameter("weight")
-        if merge_as and not update.on_output and (new := merged(weight, update, merge_as)) is not None:
+        new = merged(layer.get_parameter("weight"), update, merge_as) if merge_as and not update.on_output else None
+        if new is not None:
             layer.weight = nn.Parameter(new, requires_grad=False)
         else:
             model.set_submodule(name, Branch(layer, update))
@@ -75,18 +75,22 @@ def twin(model: Model) -> Model:
     return copy.deepcopy(model, {id(p): p for p in model.parameters()})
 
 
-def adaptable(model: nn.Module) -> dict[str, Tensor]:
-    """The weight of each linear layer and 1x1 convolution."""
-    layers = ((name, layer) for name, layer in model.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d))
-    return {name: layer.weight for name, layer in layers if layer.weight.shape[2:] in ((), (1, 1))}
+def adaptable(model: nn.Module) -> dict[str, tuple[int, int]]:
+    """The (outputs, inputs) of each linear layer and 1x1 convolution."""
+    sizes = {}
+    for name, layer in model.named_modules():
+        if isinstance(layer, nn.Linear):
+            sizes[name] = layer.out_features, layer.in_features
+        elif isinstance(layer, nn.Conv2d) and layer.kernel_size == (1, 1):
+            sizes[name] = layer.out_channels, layer.in_channels
+    return sizes
 
 
 def fresh(model: nn.Module, pattern: str, rank: int, conditional: bool) -> dict[str, Update]:
     """Updates to train, for the layers whose names match. B starts at zero, so the model starts unchanged."""
     updates = {}
-    for name, weight in adaptable(model).items():
+    for name, (outputs, inputs) in adaptable(model).items():
         if re.search(pattern, name):
-            outputs, inputs = weight.shape[:2]
             A = (
                 torch.randn(rank, inputs) / rank
                 if conditional
@@ -113,12 +117,12 @@ KEY = re.compile(
 
 def read(path: Path, networks: Mapping[str, tuple[nn.Module, Iterable[layouts.Layout]]]) -> Adapter:
     """A kohya, PEFT or EasyControl file, for these blank networks and the layouts that may name their layers."""
-    weights = {part: adaptable(network) for part, (network, _) in networks.items()}
+    sizes = {part: adaptable(network) for part, (network, _) in networks.items()}
     known = {  # kohya writes dots as underscores, so all names are compared that way
         theirs.replace(".", "_"): (part, theirs, ours)
         for part, (_, choices) in networks.items()
         for layout in choices
-        for theirs, ours in layouts.group(weights[part], layout).items()
+        for theirs, ours in layouts.group(sizes[part], layout).items()
     }
     tensors, header = checkpoint.read(path)
     peft = json.loads(header.get("lora_adapter_metadata", "{}"))
@@ -140,7 +144,7 @@ def read(path: Path, networks: Mapping[str, tuple[nn.Module, Iterable[layouts.La
         if not {"A", "B"} <= entry.keys():
             raise ValueError(f"{path} has only half of the update for {theirs}")
         A, B = entry["A"].flatten(1), entry["B"].flatten(1)
-        rows, inputs = [len(weights[part][name]) for name in ours], weights[part][ours[0]].shape[1]
+        rows, inputs = [sizes[part][name][0] for name in ours], sizes[part][ours[0]][1]
         if (A.shape[1], B.shape) != (inputs, (sum(rows), len(A))):
             raise ValueError(f"{path} is a LoRA for a model of another size: {theirs} does not fit")
         alpha = float(entry.get("alpha", peft.get(f"{prefix}lora_alpha", peft.get("lora_alpha", len(A)))))

@@ -37,7 +37,7 @@ DEFAULTS: dict[tuple[str, str], dict[str, Any]] = {  # flux and sd15 follow sect
     ("nano", "ldr"): NANO | {"rank": 16},
     ("nano", "vae"): {"size": 64, "steps": 500, "batch": 8, "lr": 2e-4},
     ("nano", "pretrain-vae"): {"size": 64, "steps": 4000, "batch": 8, "lr": 2e-3},
-    ("nano", "pretrain"): {"size": 64, "steps": 8000, "batch": 64, "lr": 2e-3, "crops": 700, "weight_decay": 0.05},
+    ("nano", "pretrain"): {"size": 64, "steps": 6000, "batch": 64, "lr": 2e-3, "crops": 700, "weight_decay": 0.05},
     ("pixel", "raw"): {"size": 128, "steps": 8000, "batch": 16, "lr": 2e-3, "weight_decay": 0.1},
     ("pixel", "ldr"): {"size": 128, "steps": 2500, "batch": 16, "lr": 1e-3, "weight_decay": 0.1},
     ("pixel", "noise"): {"size": 128, "steps": 6000, "batch": 8, "lr": 1.5e-3},

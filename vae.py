@@ -6,13 +6,17 @@ a PU21 picture looks enough like a photo to pass through unharmed.
     python train.py --task vae
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import product
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from layers import Attention, ResNet, to_grid, to_tokens
+
+WHOLE, TILE, OVERLAP = 1280**2, 1024, 256  # in pixels: up to WHOLE, a picture goes through in one piece
 
 
 @dataclass(frozen=True)
@@ -87,6 +91,25 @@ class Coder(nn.Module):
         return self.conv_out(F.silu(self.conv_norm_out(x)))
 
 
+def blended_tiles(function: Callable[[Tensor], Tensor], x: Tensor, cell: int, out_cell: int) -> Tensor:
+    """Lossy, for bounded memory: each tile is normalised on its own, so tiles differ a little and are cross-faded.
+
+    One position of `x` is `cell` pixels wide, and one of the function's result is `out_cell` pixels wide.
+    """
+    height, width = x.shape[2] * cell, x.shape[3] * cell
+    if height * width <= WHOLE:
+        return function(x)
+    total: Tensor | float = 0.0
+    weight: Tensor | float = 0.0
+    for top, left in product(*(range(0, max(1, side - OVERLAP), TILE - OVERLAP) for side in (height, width))):
+        tile = function(x[..., top // cell : (top + TILE) // cell, left // cell : (left + TILE) // cell])
+        fade = torch.outer(*(torch.bartlett_window(n + 2, False, device=x.device)[1:-1] for n in tile.shape[2:]))
+        y, x0 = top // out_cell, left // out_cell
+        margins = (x0, width // out_cell - x0 - tile.shape[3], y, height // out_cell - y - tile.shape[2])
+        total, weight = total + F.pad(tile * fade, margins), weight + F.pad(fade, margins)
+    return torch.as_tensor(total / weight)
+
+
 class VAE(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
@@ -98,10 +121,11 @@ class VAE(nn.Module):
 
     def encode(self, pictures: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and standard deviation of the latent, on the denoiser's scale. A latent is mean + std * noise."""
-        mean, log_variance = self.quant_conv(self.encoder(pictures)).float().contiguous().chunk(2, dim=1)
+        moments = self.quant_conv(blended_tiles(self.encoder, pictures, 1, self.config.stride))
+        mean, log_variance = moments.float().contiguous().chunk(2, dim=1)
         std = (log_variance.clamp(-30, 20) / 2).exp()
         return (mean - self.config.shift_factor) * self.config.scaling_factor, std * self.config.scaling_factor
 
     def decode(self, latent: Tensor) -> Tensor:
         unscaled = latent / self.config.scaling_factor + self.config.shift_factor
-        return self.decoder(self.post_quant_conv(unscaled)).float().contiguous()
+        return blended_tiles(self.decoder, self.post_quant_conv(unscaled), self.config.stride, 1).float().contiguous()
