@@ -65,7 +65,8 @@ class Backbone:
     def __init__(self, weights: str | None, device: torch.device, dtype: torch.dtype) -> None:
         self.source = checkpoint.Source(weights or self.home)
         self.device, self.dtype = device, dtype
-        self.adapter, self.training = lora.Adapter(), False
+        self.adapter = lora.Adapter()
+        self.pixels, self.training = self.size**2, False  # what the denoiser must leave memory for when it loads
         self.vae_file: Path | None = None  # a fine-tuned VAE, to use in place of the checkpoint's
 
     def blank(self, part: Part) -> Any:
@@ -85,7 +86,8 @@ class Backbone:
             lora.apply(network, self.adapter.updates.get(part.folder, {}), merge_as)
         # In sampling, FLUX's modulation runs once for a picture, so it need not stay on a GPU.
         seldom = getattr(network, "modulation", None) if self.device.type != "cpu" and not self.training else None
-        devices.place(network, self.device, dtype, seldom)
+        reserve = (6 if self.training else 2) * devices.GB + 7000 * self.pixels  # an estimate, on the safe side
+        devices.place(network, self.device, dtype, reserve, seldom)
         return network
 
     def lora_targets(self) -> dict[str, tuple[nn.Module, list[layouts.Layout]]]:
@@ -141,7 +143,7 @@ class Flux(Backbone):
     def __init__(self, weights: str | None, device: torch.device, dtype: torch.dtype) -> None:
         self.single_file = Path(weights) if weights and weights.endswith(".safetensors") else None
         if self.single_file:  # it holds only the transformer: the rest lies beside it, or comes from the hub
-            checkpoint.read(self.single_file)
+            checkpoint.read(self.single_file)  # a missing or cut-off file is told before anything is downloaded
             weights = str(self.single_file.parent) if (self.single_file.parent / "vae").is_dir() else None
         super().__init__(weights, device, dtype)
 
@@ -172,11 +174,15 @@ class Flux(Backbone):
         return 0.5 + 0.65 * (latent[0, 0].numel() / 4 - 256) / 3840
 
     def bind(self, text: Text, condition: Tensor | None, guidance: float, times: Tensor) -> diffusion.Denoiser:
-        """The velocity, to be called once for each row of (steps, B) `times`, in order. All else is done here."""
+        """The velocity for this text and condition, with all that does not depend on z worked out ahead.
+
+        That includes the modulations of every row of (steps, B) `times`. So the result must be called once for each
+        row, in order: it takes the next row's modulations, and does not look at its argument t.
+        """
         network, (steps, batch) = self.denoiser, times.shape
         tokens, pooled = (x.to(self.device, self.dtype) for x in text)
         tokens, memory = network.text_in(tokens), None
-        if condition is not None:
+        if condition is not None:  # one more row, at time 0, since the condition holds no noise
             times = torch.cat([times, torch.zeros_like(times[:1])])
         modulations = network.modulation(times.flatten(), guidance, pooled.repeat(len(times), 1))
         by_step = [list(step) for step in zip(*(m.split(batch) for m in modulations), strict=True)]

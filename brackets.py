@@ -16,8 +16,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import camera
-import colour
 import files
+import rgb
 from camera import Capture
 
 
@@ -87,7 +87,7 @@ def merge(folder: Path) -> tuple[Tensor, list[Capture]]:
         precision = usable(bright) / noise_variance(bright, level, exposure)
         variance = 1 / (1 / variance + precision)
         merged = torch.lerp(merged, bright.linear / exposure, precision * variance)
-    return colour.transform(frames[0].matrix, merged), frames
+    return rgb.transform(frames[0].matrix, merged), frames
 
 
 def noise_variance(frame: Capture, level: Tensor, exposure: float) -> Tensor:

@@ -17,9 +17,9 @@ import rawpy
 import torch
 from torch import Tensor
 
-import colour
 import files
 import hdr_io
+import rgb
 
 SUFFIXES = {
     *(".3fr", ".arw", ".cr2", ".cr3", ".crw", ".dcr", ".dng", ".erf", ".fff", ".gpr", ".iiq", ".kdc", ".mef"),
@@ -44,7 +44,7 @@ class Capture:
     def plain(self, gains: Tensor | None = None) -> Tensor:
         """Rec.709 as an ordinary developer gives it, with every channel cut where the first one clips."""
         linear, ceiling = (self.linear, self.ceiling) if gains is None else (self.linear * gains, self.ceiling * gains)
-        return colour.transform(self.matrix, linear.clamp(max=ceiling.min()))
+        return rgb.transform(self.matrix, linear.clamp(max=ceiling.min()))
 
 
 def read(path: Path) -> Capture:
@@ -111,15 +111,16 @@ def develop_open(raw: rawpy.RawPy) -> Capture:
     del samples, sites, hit
 
     matrix = camera_matrix(raw)
-    if matrix is None:  # not an RGB sensor that we know: LibRaw converts it, and all channels clip together
+    if matrix is None:  # not an RGB sensor that we know: LibRaw converts it, and rebuilds what only partly clipped
+        linear = rgb.from_array(raw.postprocess(highlight_mode=5, **options)).expand(3, -1, -1) * float(gains.max())
         white = float((ceiling * gains).min())
-        linear = colour.from_array(raw.postprocess(**options)).expand(3, -1, -1).clamp(max=white)
-        return Capture(linear, (linear >= 0.99 * white).half(), torch.full((3, 1, 1), white), noise=noise)
+        lost = clipped.amin(0) if clipped.shape[1:] == linear.shape[1:] else (linear.amin(0) >= white).half()
+        return Capture(linear, lost.expand(3, -1, -1), torch.full((3, 1, 1), white), noise=noise)
 
     # "Ignore" balances before demosaicking, but scales the largest gain to 1 so that nothing more clips.
     pixels = raw.postprocess(output_color=rawpy.ColorSpace.raw, highlight_mode=rawpy.HighlightMode.Ignore, **options)
     top, balance, sunlit = (torch.tensor(v).float().view(3, 1, 1) for v in (ceiling * gains, gains, daylight))
-    linear = colour.from_array(pixels).mul_(float(gains.max())).clamp_(max=top)
+    linear = rgb.from_array(pixels).mul_(float(gains.max())).clamp_(max=top)
     if clipped.shape != linear.shape:  # LibRaw has stretched oblong pixels or turned a diagonal mosaic
         clipped = (linear >= 0.99 * top).half()
     return Capture(linear, clipped, top, matrix, balance, sunlit / balance, noise)
@@ -187,7 +188,7 @@ def camera_matrix(raw: rawpy.RawPy) -> Tensor | None:
 
 def rec709_to_camera(xyz_to_camera: np.ndarray) -> Tensor:
     """Rows are scaled to sum to 1, since white balance has already made white equal in all channels."""
-    matrix = xyz_to_camera @ colour.to_xyz(colour.REC709)
+    matrix = xyz_to_camera @ rgb.to_xyz(rgb.REC709)
     return torch.from_numpy(matrix / matrix.sum(1, keepdims=True)).float()
 
 

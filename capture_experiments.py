@@ -17,13 +17,13 @@ from torch import Tensor
 from tqdm import tqdm
 
 import camera
-import colour
 import hdr_data
 import hdr_io
 import hdr_metrics
 import jobs
 import photo
 import report
+import rgb
 import simulate
 import x2hdr
 from simulate import Sensor
@@ -36,7 +36,7 @@ def simulated(kind: str, scenes: Path, folder: Path) -> Iterator[Case]:
     """Each scene at twice its size, exposed so that 8% of green clips, or as `kind` says, and saved by a camera."""
     for i, scene in enumerate(hdr_data.catalogue(scenes)):
         linear = hdr_data.shrunk(scene.read(), 2**21)
-        linear = colour.resize(linear, [2 * side for side in linear.shape[1:]])
+        linear = rgb.resize(linear, [2 * side for side in linear.shape[1:]])
         truth, sensor = linear * simulate.exposure(linear, 0.08), Sensor(i % len(simulate.CAMERAS))
         if kind == "noisy":
             truth, sensor = truth / 8, Sensor(sensor.model, shot=4e-4, read=8e-4**2)
@@ -53,7 +53,7 @@ def simulated(kind: str, scenes: Path, folder: Path) -> Iterator[Case]:
 def libraw(raw: rawpy.RawPy) -> dict[str, Tensor]:
     """Its highlight modes clip, blend and rebuild."""
     return {
-        f"mode {m}": colour.from_array(raw.postprocess(use_camera_wb=True, highlight_mode=m, **camera.LINEAR))
+        f"mode {m}": rgb.from_array(raw.postprocess(use_camera_wb=True, highlight_mode=m, **camera.LINEAR))
         for m in (0, 2, 5)
     }
 
@@ -77,7 +77,7 @@ def compare(title: str, cases: Iterator[Case], args: Namespace, options: x2hdr.O
         psnr = {key: hdr_metrics.capture_psnr(picture, truth) for key, picture in others.items()}
         rival = "LibRaw, best mode for each" if "mode 0" in psnr else "constant gain, best for each"
         pictures = {"input": capture.plain(), rival: others[max(psnr, key=psnr.__getitem__)]}
-        pictures[model.name] = colour.resize(x2hdr.reconstruct(model, capture, "", options), truth.shape[1:])
+        pictures[model.name] = rgb.resize(x2hdr.reconstruct(model, capture, "", options), truth.shape[1:])
         for method, picture in pictures.items():
             scores[method].append({metric: hdr_metrics.score(metric, picture, truth) for metric in args.metrics})
         for key, value in psnr.items():

@@ -80,6 +80,10 @@ class Source:
             raise OSError(
                 f"the hub refused {self.location} ({reason}): check the name, or run `hf auth login`"
             ) from error
+        except OSError:
+            raise
+        except Exception as error:  # the hub's transports have error types of their own
+            raise OSError(f"the download of {name} broke off ({error}): run again to go on with it") from error
 
     def config(self, folder: str, name: str = "config.json") -> dict[str, Any]:
         return json.loads(self.file(Path(folder, name).as_posix()).read_bytes())

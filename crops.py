@@ -22,11 +22,11 @@ from tqdm import tqdm
 import brackets
 import camera
 import checkpoint
-import colour
 import hdr_data
 import hdr_io
 import hdr_metrics
 import photo
+import rgb
 import simulate
 import x2hdr
 from backbones import Backbone, Text
@@ -72,14 +72,14 @@ def real_pairs(scene: Scene, settings: Settings, rng: np.random.Generator) -> It
         if (
             gains := frames[0].daylight
         ) is not None:  # the condition will have the daylight balance, so the target must
-            target = colour.transform(frames[0].matrix * gains.flatten() @ frames[0].matrix.inverse(), target)
+            target = rgb.transform(frames[0].matrix * gains.flatten() @ frames[0].matrix.inverse(), target)
     for frame in frames:
         if frame.linear.shape != target.shape:
             raise ValueError(f"its size differs from that of {scene.source}")
         side = min(settings.size, *target.shape[1:])
         for _ in range(crop_count(target, settings)):
             top, left = (int(rng.integers(length - side + 1)) for length in target.shape[1:])
-            crop = colour.resize(target[:, top : top + side, left : left + side], (settings.size,) * 2)
+            crop = rgb.resize(target[:, top : top + side, left : left + side], (settings.size,) * 2)
             yield crop, brackets.window(frame, top, left, side, side)
 
 

@@ -49,9 +49,7 @@ def in_tiles(function: Callable[[Tensor], Tensor], picture: Tensor, tile: int, m
 
 
 def denoise(network: UNet, capture: Capture) -> Tensor:
-    """The capture's linear values with less noise."""
-    if capture.noise is None:
-        return capture.linear
+    """The linear values, with less noise, of a capture that has a noise estimate."""
     device = next(network.parameters()).device
     shot, read = torch.tensor(capture.noise, device=device)
     balance = capture.balance.to(device)

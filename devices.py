@@ -37,12 +37,12 @@ def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
     return torch.autocast(device.type, dtype, enabled=dtype != torch.float32)
 
 
-def room(device: torch.device) -> int:
-    """The bytes that one network's weights may take, leaving space for activations and the VAE."""
+def room(device: torch.device, reserve: int = 0) -> int:
+    """The bytes that one network's weights may take, with `reserve` left for activations and the VAE."""
     if device.type == "cuda":
         gc.collect()  # a text encoder that was let go may still hold its memory
         torch.cuda.empty_cache()
-        return torch.cuda.mem_get_info(device)[0] - 4 * GB
+        return torch.cuda.mem_get_info(device)[0] - reserve
     if device.type == "mps":
         return torch.mps.recommended_max_memory() // 2
     return 4 * GB  # only copies count: weights used straight from their file can be paged in and out
@@ -62,9 +62,9 @@ class Fetch(nn.Module):
         return weight.to(self.device, self.dtype)
 
 
-def place(network: nn.Module, device: torch.device, dtype: torch.dtype, leave: nn.Module | None = None) -> None:
+def place(network: nn.Module, device: torch.device, dtype: torch.dtype, reserve: int, leave: nn.Module | None) -> None:
     """Move weights to the device while they fit. The rest, and all those of `leave`, are fetched at each use."""
-    left, seldom = room(device), set(leave.modules()) if leave else set()
+    left, seldom = room(device, reserve), set(leave.modules()) if leave else set()
     for layer in list(network.modules()):
         for name, weight in list(layer.named_parameters(recurse=False)):
             size = weight.numel() * dtype.itemsize

@@ -71,6 +71,10 @@ def add_noise(x0: Tensor, noise: Tensor, alpha_bar: Tensor) -> Tensor:
     return per_picture(alpha_bar).sqrt() * x0 + per_picture(1 - alpha_bar).sqrt() * noise
 
 
+def remove_noise(z: Tensor, noise: Tensor, alpha_bar: Tensor) -> Tensor:
+    return (z - per_picture(1 - alpha_bar).sqrt() * noise) / per_picture(alpha_bar).sqrt()
+
+
 def noise_loss(predict_noise: Denoiser, x0: Tensor, noise: Tensor, t: Tensor, alpha_bar: Tensor) -> Tensor:
     """DDPM's objective. One loss for each picture: (B,)."""
     return (predict_noise(add_noise(x0, noise, alpha_bar), t) - noise).square().mean((1, 2, 3))
@@ -105,7 +109,7 @@ def ddim(
     """
     for t, (now, then) in zip(times, pairwise(alpha_bars), strict=True):
         noise = predict_noise(z, z.new_full((len(z),), t))
-        x0 = (z - math.sqrt(1 - now) * noise) / math.sqrt(now)
+        x0 = remove_noise(z, noise, z.new_full((len(z),), now))
         fresh = (1 - then) / (1 - now) * (1 - now / then) if generator else 0  # the variance drawn afresh
         z = math.sqrt(then) * x0 + math.sqrt(max(0, 1 - then - fresh)) * noise
         if generator:

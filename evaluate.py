@@ -48,7 +48,7 @@ def parser() -> argparse.ArgumentParser:
                 help="HDR pictures to test on (default: the starter scenes)",
             )
         if model:
-            e.add_argument("--model", default=model, help="(default: %(default)s)")
+            e.add_argument("--model", default=model if name == "vae" else None, help=f"(default: {model})")
             for option in ("--weights", "--device", "--vae" if name == "vae" else "--lora"):
                 e.add_argument(option, help="as for sample.py")
         return e

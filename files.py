@@ -3,6 +3,7 @@
 import os
 import sys
 import tempfile
+import uuid
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
@@ -25,7 +26,7 @@ def find(folder: Path, suffixes: Collection[str]) -> list[Path]:
 def atomic(path: Path) -> Iterator[Path]:
     """Yields a hidden path to write to. It takes the name `path` only once it is whole and on the disk."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{os.getpid()}.partial")
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         yield partial
         with open(partial, "rb+") as file:

@@ -20,10 +20,10 @@ from torch import Tensor
 
 import brackets
 import camera
-import colour
 import files
 import hdr_io
 import prompts
+import rgb
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ def skip(scene: Scene, reason: object) -> None:
 
 
 def shrunk(linear: Tensor, pixels: int) -> Tensor:
-    return colour.resize(linear, colour.fit(linear.shape[1:], pixels)) if linear[0].numel() > pixels else linear
+    return rgb.resize(linear, rgb.fit(linear.shape[1:], pixels)) if linear[0].numel() > pixels else linear
 
 
 class Pool:
@@ -159,20 +159,20 @@ def random_view(scene: Tensor, size: int, rng: np.random.Generator) -> Tensor:
         view = look_up(scene, torch.stack([longitude / 2 * width, latitude * height], dim=-1) / math.pi)
     else:
         view = random_crop(scene, int(rng.integers(min(size, height, width), min(height, width) + 1)), rng)
-    return colour.resize(view, (size, size))
+    return rgb.resize(view, (size, size))
 
 
 def render_ldr(linear: Tensor, rng: np.random.Generator, night: bool = False) -> Tensor:
     """An ordinary sRGB photo of a scene: automatic exposure, give or take, and a soft shoulder."""
     key = (0.03 if night else 0.17) * 2 ** rng.normal(0, 0.25)
-    exposed = linear * key / (colour.luminance(linear) + 1e-3 * linear.median() + 1e-12).log().mean().exp()
-    return colour.to_srgb(exposed / (1 + exposed**2).sqrt())
+    exposed = linear * key / (rgb.luminance(linear) + 1e-3 * linear.median() + 1e-12).log().mean().exp()
+    return rgb.to_srgb(exposed / (1 + exposed**2).sqrt())
 
 
 def drago(linear: Tensor, bias: float = 0.85) -> Tensor:
     """Drago et al.'s tone mapping, for a captioner: a logarithm whose base grows from 2 to 10 with brightness."""
-    light = colour.luminance(linear) + 1e-9
+    light = rgb.luminance(linear) + 1e-9
     relative = light / light.log().mean().exp()
     base = 2 + 8 * (relative / relative.max()) ** math.log(bias, 0.5)
     shown = relative.log1p() / base.log() / (1 + relative.max()).log10()
-    return colour.to_srgb(linear / light * shown)
+    return rgb.to_srgb(linear / light * shown)

@@ -18,10 +18,15 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-import colour
 import files
+import rgb
 
 SUFFIXES = {".exr", ".hdr"}
+WRITABLE = {
+    **dict.fromkeys((".exr", ".hdr"), "the HDR picture, linear Rec.709"),
+    **dict.fromkeys((".jpg", ".jpeg"), "Ultra HDR JPEG, to view and share"),
+    ".png": "only a preview, at EV -4, 0 and +4",
+}
 HALF_MAX = 65504.0
 
 
@@ -36,8 +41,8 @@ def read(path: Path) -> Tensor:
         raise ValueError(f"damaged or cut off ({error})") from error
     if not linear.sum().isfinite():  # Inf is too bright to store, so it becomes the brightest value that was stored
         linear = linear.nan_to_num(0, float(linear.nan_to_num(0, 0, 0).max()), 0)
-    if primaries[-1] and not np.allclose(primaries, colour.REC709, atol=1e-3):  # some writers put zeros for "unknown"
-        linear = colour.transform(colour.to_rec709(primaries), linear).nan_to_num()
+    if primaries[-1] and not np.allclose(primaries, rgb.REC709, atol=1e-3):  # some writers put zeros for "unknown"
+        linear = rgb.transform(rgb.to_rec709(primaries), linear).nan_to_num()
     return linear
 
 
@@ -67,7 +72,7 @@ def read_exr(content: bytes) -> tuple[Tensor, tuple[float, ...]]:
         raise ValueError("its pixels all lie outside its display window")
     (left, top), (right, bottom) = (data_low - low).tolist(), (high - data_high).tolist()
     linear = torch.nn.functional.pad(data, (left, right, top, bottom))  # negative padding crops
-    return square_pixels(linear, header.get("pixelAspectRatio", 1)), header.get("chromaticities", colour.REC709)
+    return square_pixels(linear, header.get("pixelAspectRatio", 1)), header.get("chromaticities", rgb.REC709)
 
 
 def colour_channels(names: list[str]) -> list[str] | None:
@@ -88,7 +93,7 @@ def square_pixels(linear: Tensor, aspect: float) -> Tensor:
         return linear
     size = (linear.shape[1], max(1, round(linear.shape[2] * aspect)))
     files.check_size(*size)
-    return colour.resize(linear, size)
+    return rgb.resize(linear, size)
 
 
 def read_radiance(content: bytes) -> tuple[Tensor, tuple[float, ...]]:
@@ -106,11 +111,11 @@ def read_radiance(content: bytes) -> tuple[Tensor, tuple[float, ...]]:
         return [[float(v) for v in line.split()] for line in re.findall(rb"^" + name + rb"=(.*)$", head, re.M)]
 
     plain_header = b"#?RADIANCE\nFORMAT=32-bit_rle_rgbe\n\n-Y %d +X %d\n" % (height, width)
-    linear = colour.from_array(imagecodecs.rgbe_decode(plain_header + body))
+    linear = rgb.from_array(imagecodecs.rgbe_decode(plain_header + body))
     for gain in values(b"EXPOSURE") + values(b"COLORCORR"):  # each line records a gain already applied
         linear /= torch.tensor(gain).view(-1, 1, 1)
     linear = square_pixels(linear, 1 / float(np.prod(values(b"PIXASPECT"))))  # Radiance gives height over width
-    return linear, [colour.REC709, *map(tuple, values(b"PRIMARIES"))][-1]
+    return linear, [rgb.REC709, *map(tuple, values(b"PRIMARIES"))][-1]
 
 
 def attribute(path: Path, name: str) -> str | None:
@@ -142,7 +147,7 @@ def write_exr(path: Path, linear: Tensor, header: Mapping[str, str]) -> None:
     low, high = linear.aminmax()
     fits_half = 2**-6 <= max(-float(low), float(high)) <= HALF_MAX
     planes = (linear.half() if fits_half else linear).contiguous().numpy()
-    attributes = {"compression": OpenEXR.PIZ_COMPRESSION, "chromaticities": colour.REC709, **header}
+    attributes = {"compression": OpenEXR.PIZ_COMPRESSION, "chromaticities": rgb.REC709, **header}
     OpenEXR.set_global_thread_count(torch.get_num_threads())
     with files.atomic(path) as partial, open(partial, "wb") as stream:
         OpenEXR.File(attributes, dict(zip("RGB", planes, strict=True))).write(stream)
@@ -153,7 +158,7 @@ def ultra_hdr(linear: Tensor) -> bytes:
     size = [min(max(side, 8), 8192) for side in linear.shape[1:]]  # all that libultrahdr takes
     if size != list(linear.shape[1:]):
         scale = min(1, 8192 / max(linear.shape[1:]))
-        linear = colour.resize(linear, [max(8, round(side * scale)) for side in linear.shape[1:]])
+        linear = rgb.resize(linear, [max(8, round(side * scale)) for side in linear.shape[1:]])
     rgba = torch.ones(*linear.shape[1:], 4, dtype=torch.float16)
     rgba[..., :3] = linear.permute(1, 2, 0)
     return bytes(imagecodecs.ultrahdr_encode(rgba.clamp_(0, 10000 / 203).numpy(), level=95, gamut=0))
@@ -163,11 +168,11 @@ def ev_strip(linear: Tensor, longest: int = 1024) -> Tensor:
     """The picture at EV -4, 0 and +4, side by side, as sRGB."""
     scale = longest / max(linear.shape[1:])
     if scale < 1:
-        linear = colour.resize(linear, [max(1, round(side * scale)) for side in linear.shape[1:]])
-    return torch.cat([colour.to_srgb(linear * 2.0**ev) for ev in (-4, 0, 4)], dim=2)
+        linear = rgb.resize(linear, [max(1, round(side * scale)) for side in linear.shape[1:]])
+    return torch.cat([rgb.to_srgb(linear * 2.0**ev) for ev in (-4, 0, 4)], dim=2)
 
 
 def write_png(path: Path, srgb: Tensor) -> None:
     buffer = io.BytesIO()
-    Image.fromarray(colour.to_bytes(srgb)).save(buffer, "PNG", compress_level=1)
+    Image.fromarray(rgb.to_bytes(srgb)).save(buffer, "PNG", compress_level=1)
     files.write(path, buffer.getvalue())

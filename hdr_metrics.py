@@ -15,8 +15,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-import colour
 import pu21
+import rgb
 from perceptual import Perceptual
 
 
@@ -31,8 +31,8 @@ def gaussian_blur(planes: Tensor, sigma: float, radius: int, padding: str) -> Te
 
 def dynamic_range(linear: Tensor) -> float:
     """Eq. 6: the stops between the 0.5th and 99.5th percentiles of luminance, smoothed with a sigma of 3 pixels."""
-    smooth = gaussian_blur(colour.luminance(linear.clamp(min=0)), sigma=3, radius=12, padding="replicate")
-    low, high = colour.quantile(smooth, 0.005), colour.quantile(smooth, 0.995)
+    smooth = gaussian_blur(rgb.luminance(linear.clamp(min=0)), sigma=3, radius=12, padding="replicate")
+    low, high = rgb.quantile(smooth, 0.005), rgb.quantile(smooth, 0.995)
     return math.log2(high / max(low, high * 2**-32)) if high > 0 else 0.0
 
 
@@ -43,9 +43,9 @@ def pu21_psnr(nits: Tensor, reference_nits: Tensor) -> float:
 
 def match_exposure(linear: Tensor, reference: Tensor) -> Tensor:
     """Scale a picture to agree with the reference over the middle half of the reference's tones."""
-    tones = colour.luminance(reference)
-    middle = (tones >= colour.quantile(tones, 0.25)) & (tones <= colour.quantile(tones, 0.75))
-    return linear * (tones[middle].mean() / colour.luminance(linear)[middle].mean().clamp(min=1e-30))
+    tones = rgb.luminance(reference)
+    middle = (tones >= rgb.quantile(tones, 0.25)) & (tones <= rgb.quantile(tones, 0.75))
+    return linear * (tones[middle].mean() / rgb.luminance(linear)[middle].mean().clamp(min=1e-30))
 
 
 def capture_psnr(linear: Tensor, scene: Tensor) -> float:
@@ -63,12 +63,12 @@ def exposure_stack(reference: Tensor) -> list[tuple[Tensor, Tensor]]:
     if not (reference > 0).any():
         raise ValueError("the reference is black")
     reference = reference.clamp(min=reference[reference > 0].min())
-    low, high = (float(x) for x in colour.luminance(reference).log2().aminmax())
+    low, high = (float(x) for x in rgb.luminance(reference).log2().aminmax())
     stack = [display(reference, low + 8 / 3 * i, 1e-8) for i in range(1, 3 * math.ceil((high - low) / 8) + 1)]
     stack = [x for x in stack if (x == 1).float().mean() < 0.875 and (x <= 0.000232).float().mean() <= 0.75]
     if not stack:
         raise ValueError("the reference has no usable exposure: it is flat")
-    tones = colour.luminance(torch.stack(stack))
+    tones = rgb.luminance(torch.stack(stack))
     weights = torch.where((tones > 0.1) & (tones < 0.9), 1, 1e-5)
     weights = weights / weights.sum(0)
     weights = weights * (weights >= (1 - 1e-6) / len(stack))
@@ -105,7 +105,7 @@ FIT_LOSSES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {  # unweighted, as 
 def best_exposure(metric: str, test: Tensor, shown: Tensor) -> float:
     """The k at which `test` looks most like one exposure of the reference. It starts where a mid-tone agrees."""
     share = float((shown < 0.5).float().mean().clamp(0.01, 0.99))
-    start = math.log2(max(colour.quantile(test, share), 1e-9) / 0.5**2.2)
+    start = math.log2(max(rgb.quantile(test, share), 1e-9) / 0.5**2.2)
     return minimise(lambda k: float(FIT_LOSSES[metric](display(test, k), shown)), start)
 
 

@@ -47,6 +47,7 @@ class Flow(UNet):
         def predict_x0(z: Tensor, t: Tensor) -> Tensor:
             signal = diffusion.per_picture(1 - t)
             hint = signal * (z - signal * condition)  # what z adds to the condition: nothing at t = 1
+            # The factors bring each input to about unit size. Softplus makes the output a gain, of 1/8 for each stop.
             out = self(
                 torch.cat([4 * condition, 2 * mask, 2 * hint], dim=1), torch.cat([summary, 1 - t[:, None]], dim=1)
             )

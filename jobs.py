@@ -58,7 +58,7 @@ class Outputs:
 
     def __init__(self, out: Path, results: int, inputs: list[Path]) -> None:
         self.out, self.used = out, set[Path]()
-        self.is_file = out.suffix.lower() in (".exr", ".hdr", ".jpg", ".jpeg", ".png") and not out.is_dir()
+        self.is_file = out.suffix.lower() in hdr_io.WRITABLE and not out.is_dir()
         if self.is_file and results > 1:
             raise ValueError(f"--out {out} is one file, but there are {results} pictures: give a folder")
         if self.is_file and out.exists() and any(path.exists() and out.samefile(path) for path in inputs):

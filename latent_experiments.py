@@ -17,7 +17,6 @@ from torch import Tensor
 from tqdm import tqdm
 
 import checkpoint
-import colour
 import crops
 import devices
 import hdr_data
@@ -25,10 +24,11 @@ import hdr_io
 import hdr_metrics
 import pu21
 import report
+import rgb
 import train
 import x2hdr
 from backbones import BACKBONES
-from models import Model
+from loader import Model
 
 SAMPLES = 64
 SD_VAE = "stabilityai/sd-vae-ft-mse"
@@ -64,7 +64,7 @@ def round_trip(args: Namespace) -> Tensor:
     scores, figure = defaultdict(list), dict[str, Tensor]()
     for _, view in tqdm(test_views(args.scenes, size), leave=False, disable=None):
         ldr = hdr_data.render_ldr(view, np.random.default_rng(0))
-        pairs = {"LDR": (colour.from_srgb((through_vae(2 * ldr - 1).clamp(-1, 1) + 1) / 2), colour.from_srgb(ldr))}
+        pairs = {"LDR": (rgb.from_srgb((through_vae(2 * ldr - 1).clamp(-1, 1) + 1) / 2), rgb.from_srgb(ldr))}
         for name in ("linear", "pq", "pu21"):
             pairs[name] = x2hdr.from_model(through_vae(x2hdr.to_model(view, name)), name), pu21.scale_to_peak(view)
         for name, (result, truth) in pairs.items():
@@ -83,7 +83,7 @@ def ranges(loras: dict[str, str | None], data: Path) -> Tensor:
     sets = {"training data": [view for _, view in views]}
     for name, lora in loras.items():
         model = x2hdr.load("text", "nano", lora=lora)
-        model.encode_prompts(caption for caption, _ in views)
+        model.upcoming = [caption for caption, _ in views]
         prompts = tqdm([caption for caption, _ in views], name, leave=False, disable=None)
         sets[name] = [
             x2hdr.text_to_hdr(model, prompt, seed=i, steps=12, solver="multistep") for i, prompt in enumerate(prompts)
@@ -92,7 +92,7 @@ def ranges(loras: dict[str, str | None], data: Path) -> Tensor:
     stops = {name: torch.tensor([hdr_metrics.dynamic_range(x) for x in pictures]) for name, pictures in sets.items()}
     levels = {}  # log2 of each pixel's cd/m2, sorted
     for name, pictures in sets.items():
-        nits = colour.luminance(torch.stack([pu21.scale_to_peak(x) for x in pictures]))
+        nits = rgb.luminance(torch.stack([pu21.scale_to_peak(x) for x in pictures]))
         levels[name] = nits.clamp(min=pu21.MIN_NITS).log2().flatten().sort().values
     distance = {name: float((values - levels["training data"]).abs().mean()) for name, values in levels.items()}
     report.table(

@@ -91,7 +91,7 @@ class LoRA(LatentRecipe):
         self.conditional = settings.task != "text"
         self.cache.encode_prompts({" "} | {prompt for scene in self.cache.scenes() for prompt in self.prompts(scene)})
 
-        backbone.training = True
+        backbone.pixels, backbone.training = settings.size**2, True
         backbone.denoiser.recompute = settings.recompute
         network, layers = backbone.denoiser, backbone.lora_layers
         if self.conditional and isinstance(backbone, backbones.Flux):

@@ -14,10 +14,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-import colour
 import diffusion
 import highlights
 import pixel_model
+import rgb
 from layers import sinusoids
 from perceptual import Perceptual
 
@@ -71,7 +71,8 @@ class DDPM(nn.Module):
     def predict_noise(self, z: Tensor, t: Tensor, latent: Tensor) -> Tensor:
         """Nearly pure noise is passed round the network (v-prediction), or its least error would swamp the picture."""
         v = self.unet(torch.cat([z, F.interpolate(latent.float(), scale_factor=2)], dim=1), sinusoids(1000 * t, 32))
-        return diffusion.add_noise(v, z, diffusion.shifted_cosine_schedule(t, self.config.size))
+        alpha_bar = diffusion.per_picture(diffusion.shifted_cosine_schedule(t, self.config.size))
+        return alpha_bar.sqrt() * v + (1 - alpha_bar).sqrt() * z
 
     def loss(
         self,
@@ -94,9 +95,7 @@ class DDPM(nn.Module):
         if judge:
             total = total + perceptual_loss(judge, diffusion.add_noise(x0, predicted, alpha_bar), z)
         if "exposure" in losses:
-            hdr = (z - diffusion.per_picture(1 - alpha_bar).sqrt() * predicted) / diffusion.per_picture(
-                alpha_bar
-            ).sqrt()
+            hdr = diffusion.remove_noise(z, predicted, alpha_bar)
             total = total + exposure_loss(((hdr + 1) / 2).clamp(0, 1), ldr)
         return total
 
@@ -105,7 +104,7 @@ class DDPM(nn.Module):
     ) -> Tensor:
         """One linear (3, H, W) photo to HDR, by DDPM's ancestral sampling."""
         height, width = measured.shape[1:]
-        ldr = F.pad(colour.to_srgb(measured)[None], (0, width % 2, 0, height % 2), mode="replicate")
+        ldr = F.pad(rgb.to_srgb(measured)[None], (0, width % 2, 0, height % 2), mode="replicate")
         latent, scale = self.encoder(2 * ldr - 1), GUIDANCE if guidance is None else guidance
 
         def guided(z: Tensor, t: Tensor) -> Tensor:

@@ -18,11 +18,11 @@ from PIL import Image, ImageCms, UnidentifiedImageError
 from torch import Tensor
 
 import camera
-import colour
 import files
+import rgb
 from camera import Capture
 
-SUFFIXES = {".jpg", ".jpeg", ".png", ".tif", ".tiff", ".webp", ".avif", ".bmp"}
+SUFFIXES = {".jpg", ".jpeg", ".png", ".tif", ".tiff", ".webp", ".bmp"}
 FLIPS = {2: 1, 3: 3, 4: 2, 5: 4, 6: 6, 7: 7, 8: 5}  # EXIF's orientations as LibRaw's
 Image.MAX_IMAGE_PIXELS = None  # files.check_size sets the limit
 
@@ -33,12 +33,12 @@ def clip_mask(srgb: Tensor) -> Tensor:
 
 
 def from_srgb(srgb: Tensor) -> Capture:
-    return Capture(colour.from_srgb(srgb), clip_mask(srgb).half())
+    return Capture(rgb.from_srgb(srgb), clip_mask(srgb).half())
 
 
 def open_header(path: Path) -> Image.Image:
     try:
-        image = Image.open(path)
+        image = Image.open(path, formats=("JPEG", "PNG", "TIFF", "WEBP", "BMP"))
     except UnidentifiedImageError:
         raise ValueError("not a JPEG, PNG or TIFF that can be read") from None
     files.check_size(image.height, image.width)
@@ -54,13 +54,15 @@ def read(path: Path) -> Capture:
 
 
 def decode(image: Image.Image, data: bytes) -> Capture:
-    profile = image.info.get("icc_profile")
-    if image.mode == "CMYK" and profile:
-        srgb = ImageCms.createProfile("sRGB")
-        image, profile = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB") or image, None
-    encoded = colour.from_array(pixels(image, data))
+    tag = re.search(rb"\0\0\0\x04cICP(..)", data.partition(b"IDAT")[0], re.S) if image.format == "PNG" else None
+    if tag and tag[1][1] in (16, 18):
+        raise ValueError("this PNG is already HDR, in PQ or HLG, which is not supported")
+    encoded = rgb.from_array(pixels(image, data))
     flip = FLIPS.get(image.getexif().get(274, 1), 0)  # read after the pixels: Pillow turns a TIFF itself as it loads
     encoded, alpha = (encoded[:-1], encoded[-1:]) if len(encoded) in (2, 4) else (encoded, None)
+    profile, gamma = image.info.get("icc_profile"), image.info.get("gamma")
+    if gamma and not profile and "srgb" not in image.info and abs(gamma - 1 / 2.2) > 0.01:  # a PNG's own curve
+        encoded = rgb.to_srgb(encoded ** (1 / gamma))
     linear, matrix = linearise(encoded, profile)
     clipped = clip_mask(encoded).half().expand(3, -1, -1)
     if alpha is not None:  # what cannot be seen gives no light
@@ -81,6 +83,9 @@ def pixels(image: Image.Image, data: bytes) -> np.ndarray:
             raise ValueError("a TIFF must hold grey or RGB as 8- or 16-bit integers: save floats as EXR and use --raw")
         values = np.atleast_3d(imagecodecs.tiff_decode(data))
         return values.transpose(1, 2, 0) if tags.get(284) == 2 and tags.get(277, 1) > 1 else values
+    if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
+        srgb = ImageCms.createProfile("sRGB")
+        return np.asarray(ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB"))
     mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
     return np.atleast_3d(np.asarray(image.convert(mode + "A" if image.has_transparency_data else mode)))
 
@@ -89,20 +94,20 @@ def linearise(encoded: Tensor, profile: bytes | None) -> tuple[Tensor, Tensor]:
     """Linear (3, H, W) in the photo's own primaries, and the matrix from those to Rec.709."""
     space = {1: b"GRAY", 3: b"RGB "}[len(encoded)]
     if not profile or profile[16:20] != space:
-        return colour.from_srgb(encoded).expand(3, -1, -1), torch.eye(3)
-    x, y = np.reshape(colour.REC709, (4, 2)).T
+        return rgb.from_srgb(encoded).expand(3, -1, -1), torch.eye(3)
+    x, y = np.reshape(rgb.REC709, (4, 2)).T
     primaries = np.stack([x, y, np.ones(4)], axis=1).ravel().tolist()
     target = imagecodecs.cms_profile("rgb", primaries=primaries[:9], whitepoint=primaries[9:], gamma=1.0)
 
     def to_rec709(picture: Tensor) -> Tensor:
         values = picture.permute(1, 2, 0).squeeze(2).contiguous().numpy()
         kind = "rgb" if len(picture) == 3 else "gray"
-        return colour.from_array(
+        return rgb.from_array(
             imagecodecs.cms_transform(values, profile, target, colorspace=kind, outcolorspace="rgb", intent=1)
         )
 
     matrix = to_rec709(torch.eye(3)[:, None])[:, 0] if len(encoded) == 3 else torch.eye(3)
-    return colour.transform(matrix.inverse(), to_rec709(encoded)), matrix
+    return rgb.transform(matrix.inverse(), to_rec709(encoded)), matrix
 
 
 def apply_gain_map(data: bytes, linear: Tensor, matrix: Tensor) -> tuple[Tensor, Tensor] | None:
@@ -117,9 +122,9 @@ def apply_gain_map(data: bytes, linear: Tensor, matrix: Tensor) -> tuple[Tensor,
         if (position := data.rfind(b"urn:iso:std:iso:ts:21496")) > 0:  # the gain map may bring its own primaries
             profile = jpeg_around(position).info.get("icc_profile")
             matrix = linearise(torch.ones(3, 1, 1), profile)[1] if profile else matrix
-        return colour.from_array(imagecodecs.ultrahdr_decode(data)[..., :3]), matrix
+        return rgb.from_array(imagecodecs.ultrahdr_decode(data)[..., :3]), matrix
     headroom = re.search(rb"HDRGainMap:HDRGainMapHeadroom\W+([\d.]+)", data)
     if headroom and data.rfind(b"\xff\xd8\xff", 0, headroom.start()) > 0:
-        gain = colour.from_srgb(colour.from_array(np.asarray(jpeg_around(headroom.start()).convert("L"))[..., None]))
-        return linear * (1 + (float(headroom[1]) - 1) * colour.resize(gain, linear.shape[1:])), matrix
+        gain = rgb.from_srgb(rgb.from_array(np.asarray(jpeg_around(headroom.start()).convert("L"))[..., None]))
+        return linear * (1 + (float(headroom[1]) - 1) * rgb.resize(gain, linear.shape[1:])), matrix
     return None

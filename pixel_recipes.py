@@ -15,16 +15,16 @@ from torch import Tensor
 
 import camera
 import checkpoint
-import colour
 import denoise
 import diffusion
 import hdr_data
 import hdr_io
 import highlights
 import ldr_diffusion
-import models
+import loader
 import photo
 import pixel_model
+import rgb
 import simulate
 from perceptual import Perceptual
 from simulate import log_uniform
@@ -67,10 +67,17 @@ def clipped_crop(scene: Tensor, size: int, rng: np.random.Generator) -> tuple[Te
     )
 
     def restyle(linear: Tensor) -> Tensor:
-        grey = colour.luminance(linear * gain) + 1e-6
+        grey = rgb.luminance(linear * gain) + 1e-6
         return torch.lerp(grey, linear * gain, saturation).clamp(min=0) * grey**contrast * (cast / cast[1])
 
     return restyle(frame), restyle(crop)
+
+
+def clip(linear: Tensor, ceiling: Tensor, blur: float) -> camera.Capture:
+    """On average over many pixels, noise makes clipping set in gradually, within about `blur` of the ceiling."""
+    over = ((linear / ceiling - 1) / blur).clamp(-15, 15)
+    measured = linear.minimum(ceiling) - ceiling * blur * F.softplus(-over.abs())
+    return camera.Capture(measured.clamp(min=0), over.sigmoid() * (over > -6))
 
 
 def in_decibels(losses: Tensor, floor: float) -> Tensor:
@@ -91,7 +98,7 @@ class PixelRecipe(Recipe):
             start = Path(settings.weights)
             checkpoint.fill(
                 network,
-                models.load_pixel(start / f"{settings.task}.safetensors" if start.is_dir() else start).state_dict(),
+                loader.load_pixel(start / f"{settings.task}.safetensors" if start.is_dir() else start).state_dict(),
                 [],
             )
         self.network = network.to(settings.device, memory_format=torch.channels_last).requires_grad_()
@@ -122,11 +129,12 @@ class Highlights(PixelRecipe):
             sensor = simulate.random_sensor(rng)
             frame, crop = sensor.sees(frame), sensor.sees(crop)
             ceiling = sensor.gains if rng.random() < 0.9 else torch.ones(3, 1, 1)
-            whole, part = (camera.Capture(x.minimum(ceiling), (x >= ceiling).float()) for x in (frame, crop))
+            blur = log_uniform(rng, 0.001, 0.04) if self.settings.refine else 1e-6
+            whole, part = (clip(x, ceiling, blur) for x in (frame, crop))
         else:  # the camera's look stays in the target: only what it clipped is to be put back
             look = simulate.random_look(rng)
             frame, crop = simulate.tone_curve(frame, look), simulate.tone_curve(crop, look)
-            whole, part = photo.from_srgb(colour.to_srgb(frame)), photo.from_srgb(simulate.random_photo(crop, rng))
+            whole, part = photo.from_srgb(rgb.to_srgb(frame)), photo.from_srgb(simulate.random_photo(crop, rng))
         truth, measured, clipped = (F.avg_pool2d(x.float(), 2) for x in (crop, part.linear, part.clipped))
         t = (
             1.0 if rng.random() < 0.85 else rng.uniform(0.1, 1)
@@ -142,9 +150,15 @@ class Highlights(PixelRecipe):
 
     def forward(self, batch: Batch) -> Tensor:
         velocity = self.network.velocity(batch["measured"], batch["clipped"], batch["summary"])
-        return in_decibels(
-            diffusion.flow_loss(velocity, highlights.encode(batch["truth"]), batch["noise"], batch["t"]), 2e-4
-        )
+        x0, noise, refine = highlights.encode(batch["truth"]), batch["noise"], self.settings.refine
+
+        def with_tints_doubled(z: Tensor, t: Tensor) -> Tensor:  # as the camera's colour matrix will double them
+            v = velocity(z, t)
+            error = v - (noise - x0)
+            return v + error - error.mean(1, keepdim=True)
+
+        losses = diffusion.flow_loss(with_tints_doubled if refine else velocity, x0, noise, batch["t"])
+        return in_decibels(losses, 3e-5 if refine else 2e-4)
 
     def compare(self, example: Batch) -> list[Tensor]:
         result = self.network.reconstruct(example["measured"], example["clipped"], self.network.steps, 0, None, "euler")
@@ -172,7 +186,7 @@ class SecondPaper(Highlights):
         }
 
     def forward(self, batch: Batch) -> Tensor:
-        x0, ldr = highlights.encode(batch["truth"]), colour.to_srgb(batch["measured"])
+        x0, ldr = highlights.encode(batch["truth"]), rgb.to_srgb(batch["measured"])
         return self.network.loss(x0, ldr, batch["noise"], batch["t"], batch["keep"], self.losses, self.judge)
 
 

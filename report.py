@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from PIL import Image, ImageDraw
 from torch import Tensor
 
-import colour
+import rgb
 
 INKS = ("black", "red", "green", "blue", "darkorange", "purple")
 
@@ -37,9 +37,9 @@ def summary(title: str, scores: Mapping[str, Sequence[Mapping[str, float]]]) -> 
 
 
 def labelled(srgb: Tensor, text: str) -> Tensor:
-    image = Image.fromarray(colour.to_bytes(srgb))
+    image = Image.fromarray(rgb.to_bytes(srgb))
     ImageDraw.Draw(image).text((3, 2), text, "yellow", stroke_width=1, stroke_fill="black")
-    return colour.from_array(np.asarray(image))
+    return rgb.from_array(np.asarray(image))
 
 
 def stacked(figures: Sequence[Tensor]) -> Tensor:
@@ -59,4 +59,4 @@ def histograms(series: Mapping[str, Tensor], low: float, high: float, bins: int,
     for x, value in zip(np.linspace(20, 748, 6), np.linspace(low, high, 6), strict=True):
         draw.text((x - 6, 222), f"{value:g}", "black")
     draw.text((20, 5), title, "black")
-    return colour.from_array(np.asarray(image))
+    return rgb.from_array(np.asarray(image))

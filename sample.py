@@ -13,14 +13,6 @@ from pathlib import Path
 
 import cli
 
-DESCRIPTIONS = {
-    ".exr": "the HDR picture, linear Rec.709",
-    ".hdr": "the HDR picture, linear Rec.709",
-    ".jpg": "Ultra HDR JPEG, to view and share",
-    ".jpeg": "Ultra HDR JPEG, to view and share",
-    ".png": "only a preview, at EV -4, 0 and +4",
-}
-
 
 def parser() -> argparse.ArgumentParser:
     p = cli.parser(__doc__)
@@ -61,10 +53,15 @@ def parser() -> argparse.ArgumentParser:
     add("--vae", metavar="FILE", help="a VAE from train.py --task vae")
     add("--width", type=int, help="of the model's own picture; a fused result always has the input's size")
     add("--height", type=int)
-    add("--steps", type=int, help="(default: 30, or 1 for pixel)")
+    add("--steps", type=int, help="(default: 30, or 1 for the shipped pixel models)")
     add("--guidance", type=float, help="(default: flux 3.5, sd15 7.5, nano 2)")
     add("--seed", type=int, help="(default: 2026 for text, else 42)")
-    add("--solver", choices=["euler", "multistep"], default="euler", help="multistep is second order, for all but sd15")
+    add(
+        "--solver",
+        choices=["euler", "multistep"],
+        default="euler",
+        help="multistep: second order, for flow models",
+    )
     add("--no-fuse", dest="fuse", action="store_false", help="give the model's own small picture, as the paper does")
     add("--no-denoise", dest="denoise", action="store_false", help="leave a RAW's noise alone")
     add("--device", help="cuda, mps or cpu (default: the best there is)")
@@ -79,6 +76,7 @@ def parser() -> argparse.ArgumentParser:
 def run(args: argparse.Namespace) -> int:
     from tqdm import tqdm  # here, so that --help answers at once
 
+    import hdr_io
     import jobs
     import prompts
     import x2hdr
@@ -89,7 +87,7 @@ def run(args: argparse.Namespace) -> int:
         failures.append(name)
         tqdm.write(f"error: {name}: {cli.explain(error)}", file=sys.stderr)
 
-    # All that can be wrong with the arguments and the inputs' headers shows before a model is opened.
+    # The arguments and the inputs are checked first. No weights load until an input has been read whole.
     task = "raw" if args.raw else "ldr" if args.ldr else "text"
     options = x2hdr.Options(**{field.name: getattr(args, field.name) for field in fields(x2hdr.Options)})
     lines = prompts.read(args.prompts) if args.prompts else [(args.prompt or "", {})]
@@ -105,6 +103,7 @@ def run(args: argparse.Namespace) -> int:
     )
     if not model.backbone and any(prompt.strip() for prompt, _ in requests):
         raise ValueError(f"model {model.name} reads no prompt: leave it out, or add --model flux")
+    model.upcoming = [prompt for prompt, _ in requests]
     print(model, flush=True)
 
     work = [(source, *request) for source in sources for request in requests]
@@ -114,20 +113,23 @@ def run(args: argparse.Namespace) -> int:
         except Exception as error:
             report(source, error)
             continue
-        model.encode_prompts(prompt for prompt, _ in requests)
-        linear = (
-            x2hdr.reconstruct(model, capture, prompt, options)
-            if capture
-            else x2hdr.text_to_hdr(model, prompt, **asdict(options))
-        )
-        del capture
+        try:
+            if capture:
+                linear = x2hdr.reconstruct(model, capture, prompt, options)
+            else:
+                linear = x2hdr.text_to_hdr(model, prompt, **asdict(options))
+        except (MemoryError, RuntimeError) as error:  # too large a picture; a model that cannot load ends the run
+            report(source or prompt, error)
+            continue
+        finally:
+            del capture
 
         header = {"model": model.name, "prompt": model.full_prompt(prompt).strip(), "seed": str(options.seed_for(task))}
         header |= {"lora": model.lora.name} if model.lora else {}
         name = source.stem if source else f"text_{number:03}"
         try:
             for path in outputs.write(name, linear, header):
-                tqdm.write(f"{path}  ({DESCRIPTIONS[path.suffix.lower()]})")
+                tqdm.write(f"{path}  ({hdr_io.WRITABLE[path.suffix.lower()]})")
         except Exception as error:
             report(source or name, error)
         del linear

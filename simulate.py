@@ -16,7 +16,7 @@ from PIL import Image
 from torch import Tensor
 
 import camera
-import colour
+import rgb
 
 CAMERAS = np.array([  # XYZ to camera RGB, as published in DNG files
     [[0.6640, -0.1847, -0.0503], [-0.5238, 1.3010, 0.2474], [-0.0993, 0.1673, 0.6527]],  # Sony A7R III
@@ -36,7 +36,7 @@ class Sensor:
 
     def sees(self, linear: Tensor) -> Tensor:
         """Rec.709 to this camera's balanced RGB."""
-        return colour.transform(camera.rec709_to_camera(CAMERAS[self.model]), linear).clamp(min=0)
+        return rgb.transform(camera.rec709_to_camera(CAMERAS[self.model]), linear).clamp(min=0)
 
     @property
     def gains(self) -> Tensor:
@@ -57,7 +57,7 @@ def random_sensor(rng: np.random.Generator) -> Sensor:
 
 def exposure(linear: Tensor, clipped_share: float) -> float:
     """The gain that makes this share of the green channel clip."""
-    return 1 / max(colour.quantile(linear[1], 1 - clipped_share), 1e-12)
+    return 1 / max(rgb.quantile(linear[1], 1 - clipped_share), 1e-12)
 
 
 def raw_file(linear: Tensor, sensor: Sensor, rng: np.random.Generator) -> bytes:
@@ -112,15 +112,15 @@ def dng(counts: np.ndarray, matrix: np.ndarray, balance: tuple[float, ...], tags
 
 def tone_curve(linear: Tensor, strength: float) -> Tensor:
     """A camera's look: more contrast, and a shoulder below white. Light above white passes unchanged."""
-    srgb = colour.to_srgb(linear)
+    srgb = rgb.to_srgb(linear)
     curved = torch.lerp(srgb, srgb**2 * (3 - 2 * srgb), strength)
-    return colour.from_srgb(curved) * linear.clamp(min=1)
+    return rgb.from_srgb(curved) * linear.clamp(min=1)
 
 
 def jpeg_file(linear: Tensor, quality: int = 95) -> bytes:
     """Clip at white, apply the sRGB curve, quantise to 8 bits and compress."""
     buffer = io.BytesIO()
-    Image.fromarray(colour.to_bytes(colour.to_srgb(linear))).save(buffer, "JPEG", quality=quality)
+    Image.fromarray(rgb.to_bytes(rgb.to_srgb(linear))).save(buffer, "JPEG", quality=quality)
     return buffer.getvalue()
 
 
@@ -133,4 +133,4 @@ def random_photo(linear: Tensor, rng: np.random.Generator) -> Tensor:
     """The sRGB values that come back from a JPEG of this light, with some noise and some quality."""
     noise = torch.from_numpy(rng.standard_normal(linear.shape, np.float32))
     noisy = linear + noise * (linear * log_uniform(rng, 1e-6, 3e-4)).sqrt()
-    return colour.from_array(np.asarray(Image.open(io.BytesIO(jpeg_file(noisy, int(rng.integers(80, 101)))))))
+    return rgb.from_array(np.asarray(Image.open(io.BytesIO(jpeg_file(noisy, int(rng.integers(80, 101)))))))

@@ -73,6 +73,7 @@ def parser() -> argparse.ArgumentParser:
         metavar="LIST",
         help="for ddpm, any of multiscale,reconstruction,lpips,exposure, or none (default: all)",
     )
+    add("--refine", action="store_true", default=None, help="pixel highlights: a second stage that minds small errors")
     add("--seed", type=int, help="(default: 42)")
     add("--save-every", type=count, metavar="STEPS", help="how often to validate, save and draw a preview")
     add(
@@ -86,6 +87,8 @@ def parser() -> argparse.ArgumentParser:
 
 def make_settings(given: dict[str, Any], resume: bool, world: int) -> "Settings":
     """The arguments given, over the stopped run's settings or else the defaults."""
+    import torch
+
     import checkpoint
     import devices
     from trainer import STATE, Settings
@@ -95,8 +98,6 @@ def make_settings(given: dict[str, Any], resume: bool, world: int) -> "Settings"
             given[name] = str(Path(given[name]).resolve())
     model, task = given.get("model", "nano"), given.get("task", "text")
     out = given.setdefault("out", f"runs/{model}-{task}")
-    device, dtype = devices.choose(given.get("device"), given.get("dtype"))
-    given["device"] = f"cuda:{os.environ['LOCAL_RANK']}" if world > 1 and device.type == "cuda" else str(device)
 
     if resume:
         if not Path(out, STATE).is_file():
@@ -110,18 +111,21 @@ def make_settings(given: dict[str, Any], resume: bool, world: int) -> "Settings"
             f"model {model} has no task {task}: choose from {', '.join(t for m, t in DEFAULTS if m == model)}"
         )
     else:
-        base = {
-            "model": model,
-            "task": task,
-            "data": str(ASSETS / "starter"),
-            "dtype": str(dtype).removeprefix("torch."),
-        }
+        base = {"model": model, "task": task, "data": str(ASSETS / "starter")}
         base |= DEFAULTS[model, task]
 
-    settings = Settings(**(base | given))
-    if "accumulate" not in given and settings.model in ("flux", "sd15"):  # one or two large pictures at a time
+    chosen = base | given
+    device, dtype = devices.choose(chosen.get("device"), chosen.get("dtype"))
+    if world > 1:  # one GPU for each process, or else the CPU
+        device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if device.type == "cuda" else "cpu")
+    settings = Settings(**chosen | {"device": str(device), "dtype": str(dtype).removeprefix("torch.")})
+    if "accumulate" not in chosen and settings.model in ("flux", "sd15"):  # one or two large pictures at a time
         share = max(1, settings.batch // world)
         settings = replace(settings, accumulate=share if share % 2 or settings.task == "vae" else share // 2)
+
+    foreign = {"encoding", "rank", "crops"} if settings.model == "pixel" else {"objective", "losses", "refine"}
+    if foreign & given.keys():
+        raise ValueError(f"--{min(foreign & given.keys())} does not apply to model {settings.model}")
     if settings.batch % (world * settings.accumulate):
         raise ValueError(
             f"--batch {settings.batch} must be a multiple of {world} processes times --accumulate {settings.accumulate}"
@@ -158,14 +162,9 @@ def next_command(s: "Settings") -> str:
     elif s.task == "pretrain":
         arguments = [*text, "--model", "nano", "--weights", s.out, "--lora", "none"]
     elif s.task == "vae":
-        arguments = [
-            *text,
-            "--model",
-            s.model,
-            "--vae",
-            str(out / "vae.safetensors"),
-            *(["--weights", s.weights] if s.weights else []),
-        ]
+        arguments = [*text, "--model", s.model, "--vae", str(out / "vae.safetensors")]
+        arguments += ["--weights", s.weights] if s.weights else []
+        arguments += ["--lora", "YOUR_LORA"] if s.model == "sd15" or s.encoding != "pu21" else []
     else:
         arguments = [*source.get(s.task, text), "--lora", str(out / "lora.safetensors")]
     return f"{program} {shlex.join(arguments)}"
@@ -176,7 +175,7 @@ def run(args: argparse.Namespace) -> int:
     import torch.distributed as dist
 
     import crops
-    import models
+    import loader
     from trainer import Trainer
 
     given = {name: value for name, value in vars(args).items() if value is not None}
@@ -196,7 +195,7 @@ def run(args: argparse.Namespace) -> int:
     if export:
         print(f"wrote {crops.export(settings, export)} crops to {export}: caption each NAME.png in a NAME.txt")
         return 0
-    models.refuse_slow_download(settings.model, settings.weights, args.device)
+    loader.refuse_slow_download(settings.model, settings.weights, args.device)
 
     if world > 1:
         if settings.device.startswith("cuda"):

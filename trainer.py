@@ -54,6 +54,7 @@ class Settings:
     recompute: bool = False
     objective: str = "flow"
     losses: str = "all"
+    refine: bool = False
     device: str = "cpu"
     dtype: str = "float32"
 
@@ -160,7 +161,8 @@ class Trainer:
 
     @torch.no_grad()
     def save(self) -> None:
-        if self.log:
+        """After Ctrl-C, the slow parts are left out: torchrun waits only half a minute."""
+        if self.log and not self.interrupted:
             self.log[-1][1] = self.validate()
             self.check(self.log[-1][1])
         tensors: dict[str, Tensor] = {f"weight/{name}": p for name, p in self.trained.items()}
@@ -173,7 +175,8 @@ class Trainer:
         files.write(self.folder / "log.csv", "".join(["step,loss,validation\n", *rows]).encode())
         if self.log:
             self.recipe.save(self.folder)
-        hdr_io.write_png(self.preview_path(self.step), self.recipe.preview())
+        if not self.interrupted or self.step == self.settings.steps:
+            hdr_io.write_png(self.preview_path(self.step), self.recipe.preview())
 
     def preview_path(self, step: int) -> Path:
         return self.folder / "previews" / f"{step:06}.png"
@@ -204,12 +207,15 @@ class Trainer:
                 while self.step < steps:
                     stop = self.train_step()
                     bar.update()
-                    if self.rank == 0 and (stop or self.step % every == 0 or self.step == steps):
+                    if stop:
+                        self.interrupted = True
+                        break
+                    if self.rank == 0 and (self.step % every == 0 or self.step == steps):
                         self.save()
                         recent = np.mean([loss for loss, _ in self.log[-every:]])
                         bar.write(f"step {self.step}: loss {recent:.4f}, validation {self.log[-1][1]:.4f}")
-                    if stop:
-                        break
+            if self.rank == 0 and self.interrupted:
+                self.save()
         finally:
             signal.signal(signal.SIGINT, previous)
         return self.step >= steps

@@ -20,7 +20,6 @@ from torch import Tensor
 from tqdm import tqdm
 
 import camera
-import colour
 import denoise
 import devices
 import diffusion
@@ -29,9 +28,10 @@ import hdr_io
 import highlights
 import photo
 import pu21
+import rgb
 from backbones import Backbone
 from camera import Capture
-from models import Model, load
+from loader import Model, load
 
 __all__ = ["Options", "ldr_to_hdr", "load", "raw_to_hdr", "save", "text_to_hdr"]
 MAX_SIDE, MAX_STEPS = 4096, 1000
@@ -70,7 +70,7 @@ class Options:
     def size(self, shape: tuple[int, ...], pixels: int) -> tuple[int, int]:
         """(height, width) to work at. A side not given follows the aspect of `shape`; with neither, about `pixels`."""
         if not self.height and not self.width:
-            height, width = colour.fit(shape, pixels)
+            height, width = rgb.fit(shape, pixels)
         else:
             height = self.height or round((self.width or 0) * shape[0] / shape[1])
             width = self.width or round(height * shape[1] / shape[0])
@@ -91,19 +91,19 @@ def authors_scale(linear: Tensor, task: str) -> Tensor:
     if task == "raw":
         return pu21.scale_to_peak(linear, 32)
     nits = pu21.scale_to_peak(linear)
-    return nits * 16 / max(16, colour.quantile(colour.luminance(nits), 0.995))
+    return nits * 16 / max(16, rgb.quantile(rgb.luminance(nits), 0.995))
 
 
 def condition_picture(capture: Capture, task: str, size: tuple[int, int], encoding: str = "pu21") -> Tensor:
     """A capture at the working size, in [-1, 1], prepared as the authors' LoRAs saw theirs in training."""
     if task == "ldr":  # 8-bit sRGB as it is, with no PU21
-        srgb = colour.to_srgb(colour.transform(capture.matrix, capture.linear))
+        srgb = rgb.to_srgb(rgb.transform(capture.matrix, capture.linear))
         return (255 * F.interpolate(srgb[None], size, mode="bicubic", antialias=True)[0]).round().clamp(
             0, 255
         ) / 127.5 - 1
-    small = replace(capture, linear=colour.resize(capture.linear, size, antialias=False))  # unsmoothed: noise survives
+    small = replace(capture, linear=rgb.resize(capture.linear, size, antialias=False))  # unsmoothed: noise survives
     if capture.daylight is None:
-        return to_model(colour.transform(capture.matrix, small.linear), encoding)
+        return to_model(rgb.transform(capture.matrix, small.linear), encoding)
     return to_model(small.plain(capture.daylight).clamp(0, 1), encoding)
 
 
@@ -115,6 +115,7 @@ def draw(model: Model, backbone: Backbone, prompt: str, capture: Capture | None,
     height, width = options.size(capture.linear.shape[1:] if capture else (1, 1), backbone.size**2)
     cell = config.stride * backbone.patch
     size = (math.ceil(height / cell) * cell, math.ceil(width / cell) * cell)
+    backbone.pixels = size[0] * size[1]
     generator = torch.Generator().manual_seed(options.seed_for(model.task))  # on the CPU, so all devices draw the same
     shape = (1, config.latent_channels, size[0] // config.stride, size[1] // config.stride)
     noise = torch.randn(shape, generator=generator).to(model.device)
@@ -134,13 +135,13 @@ def draw(model: Model, backbone: Backbone, prompt: str, capture: Capture | None,
     nits = from_model(backbone.vae.decode(latent)[0].cpu(), model.encoding)
     if nits.isnan().any():
         raise ValueError(f"the model gave NaN in {model.dtype}: check its weights, or try --dtype bfloat16 or float32")
-    return colour.resize(nits, (height, width)) if capture else nits[:, :height, :width]
+    return rgb.resize(nits, (height, width)) if capture else nits[:, :height, :width]
 
 
 def guess(model: Model, capture: Capture, prompt: str, options: Options) -> Tensor:
     """The model's small picture of the scene, in the capture's own RGB, at any exposure."""
     if model.backbone:
-        drawn = colour.transform(capture.matrix.inverse(), draw(model, model.backbone, prompt, capture, options))
+        drawn = rgb.transform(capture.matrix.inverse(), draw(model, model.backbone, prompt, capture, options))
         return drawn if capture.daylight is None else drawn / capture.daylight
     size = options.size(capture.linear.shape[1:], min(highlights.PIXELS, capture.linear[0].numel()))
     measured, clipped = (x.to(model.device) for x in fuse.shrink(capture, size))
@@ -161,11 +162,11 @@ def reconstruct(model: Model, capture: Capture, prompt: str, options: Options) -
     clean = capture
     if options.denoise and capture.noise:
         with devices.autocast(model.device, model.dtype):
-            clean = replace(capture, linear=denoise.denoise(model.denoiser, capture))
+            clean = replace(capture, linear=denoise.denoise(model.noise_network, capture))
     if not options.fuse:
-        return authors_scale(colour.transform(capture.matrix, guess(model, clean, prompt, options)), model.task)
+        return authors_scale(rgb.transform(capture.matrix, guess(model, clean, prompt, options)), model.task)
     if not capture.clipped.any():
-        return colour.transform(clean.matrix, clean.linear)
+        return rgb.transform(clean.matrix, clean.linear)
     return fuse.fuse(clean, guess(model, capture if model.backbone else clean, prompt, options))
 
 

@@ -20,14 +20,14 @@ linear = pixels.astype(numpy.float32) / 65535
 OpenEXR.File({"compression": OpenEXR.ZIP_COMPRESSION}, {"RGB": linear.astype(numpy.float16)}).write(sys.argv[2])
 """
 MAKE_INPUTS = """
-import sys, pathlib, numpy, colour, hdr_io, simulate
+import sys, pathlib, numpy, hdr_io, rgb, simulate
 folder, scene = pathlib.Path(sys.argv[1]), hdr_io.read(pathlib.Path(sys.argv[2])).clamp(min=0)
 scene, rng = scene * simulate.exposure(scene, 0.05), numpy.random.default_rng(0)
 (folder / "small").mkdir()
 sizes = {"24mp": (4000, 6000), "60mp": (6336, 9504)} | {f"small/{i}": (256, 384) for i in range(200)}
 for name, size in sizes.items():
-    (folder / f"{name}.dng").write_bytes(simulate.raw_file(colour.resize(scene, size), simulate.Sensor(shot=2e-4), rng))
-(folder / "24mp.jpg").write_bytes(simulate.jpeg_file(colour.resize(scene, (4000, 6000))))
+    (folder / f"{name}.dng").write_bytes(simulate.raw_file(rgb.resize(scene, size), simulate.Sensor(shot=2e-4), rng))
+(folder / "24mp.jpg").write_bytes(simulate.jpeg_file(rgb.resize(scene, (4000, 6000))))
 """
 
 

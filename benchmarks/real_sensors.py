@@ -9,17 +9,26 @@ import argparse
 from pathlib import Path
 
 import numpy as np
+import rawpy
 import torch
 
 import camera
 import capture_experiments
-import colour
 import hdr_io
 import hdr_metrics
 import report
+import rgb
 import x2hdr
 
 GAIN = 8
+
+
+def brightened(path: Path) -> rawpy.RawPy:
+    raw = camera.open_header(path)
+    values, black = raw.raw_image_visible, np.array(raw.black_level_per_channel, np.float32)
+    black = black if values.ndim == 3 else black[raw.raw_colors_visible]
+    values[:] = np.clip(black + (values - black) * GAIN, 0, raw.white_level)
+    return raw
 
 
 def main() -> None:
@@ -30,20 +39,16 @@ def main() -> None:
 
     model, rows = x2hdr.load("raw"), []
     for path in args.files:
-        with camera.open_header(path) as raw:
-            original = camera.develop_open(raw)
-            truth = GAIN * colour.transform(original.matrix, original.linear)
-            values, black = raw.raw_image_visible, np.array(raw.black_level_per_channel, np.float32)
-            black = black if values.ndim == 3 else black[raw.raw_colors_visible]
-            values[:] = np.clip(black + (values - black) * GAIN, 0, raw.white_level)
-            capture, rivals = camera.develop_open(raw), capture_experiments.libraw(raw)
+        original = camera.develop(path)
+        truth = GAIN * rgb.transform(original.matrix, original.linear)
+        capture, rivals = camera.develop_open(brightened(path)), capture_experiments.libraw(brightened(path))
         best = max(rivals.values(), key=lambda picture: hdr_metrics.capture_psnr(picture, truth))
         noisy, clean = (x2hdr.reconstruct(model, capture, "", x2hdr.Options(denoise=on)) for on in (False, True))
         scores = [f"{hdr_metrics.capture_psnr(picture, truth):.1f}" for picture in (best, noisy, clean)]
         rows.append([path.name, f"{capture.clipped.amax(0).float().mean():.1%}", *scores])
 
         if args.figures:
-            edges = colour.resize(capture.clipped.amax(0, keepdim=True).float(), (8, 8))[0, 1:-1, 1:-1]
+            edges = rgb.resize(capture.clipped.amax(0, keepdim=True).float(), (8, 8))[0, 1:-1, 1:-1]
             cell = torch.unravel_index((edges - 0.5).abs().argmin(), edges.shape)
             top, left = ((int(i) + 1) * side // 8 for i, side in zip(cell, truth.shape[1:], strict=True))
             strips = []

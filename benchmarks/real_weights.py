@@ -9,9 +9,9 @@ import transformers
 
 import backbones
 import checkpoint
-import colour
 import hdr_io
 import hdr_metrics
+import rgb
 import tokenizer
 import vae
 import x2hdr
@@ -42,7 +42,7 @@ def main() -> None:
 
     coder, oracle = load(VAE, backbones.VAE), diffusers.AutoencoderKL.from_pretrained(VAE)
     assert isinstance(coder, vae.VAE)
-    picture = x2hdr.to_model(colour.resize(hdr_io.read(ASSETS / "starter/lobby.exr"), (128, 256)))[None]
+    picture = x2hdr.to_model(rgb.resize(hdr_io.read(ASSETS / "starter/lobby.exr"), (128, 256)))[None]
     latent, expected = coder.encode(picture)[0], oracle.encode(picture).latent_dist.mean
     compare("VAE encoder", latent / coder.config.scaling_factor, expected)
     whole = coder.decode(latent)

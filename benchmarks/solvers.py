@@ -5,9 +5,9 @@ python -m benchmarks.solvers
 
 import torch
 
-import colour
 import hdr_metrics
 import report
+import rgb
 import x2hdr
 
 PROMPTS = (
@@ -35,7 +35,7 @@ def main() -> None:
         scores[f"{solver}, {steps} steps"] = [
             {
                 "PU21 PSNR, dB": hdr_metrics.pu21_psnr(a, b),
-                "mean error, stops": float((colour.luminance(a) / colour.luminance(b)).log2().abs().mean()),
+                "mean error, stops": float((rgb.luminance(a) / rgb.luminance(b)).log2().abs().mean()),
             }
             for a, b in zip(draw(solver, steps), converged, strict=True)
         ]

@@ -1,7 +1,8 @@
 """Time us beside diffusers with PEFT, in turns, on random weights of the real shapes. Nothing is downloaded.
 
 Each side lives in its own process, so each has its own peak memory. On a GPU FLUX has its full depth; on a CPU, its
-full width and 1 double and 2 single blocks. It needs torch, diffusers and peft, and no picture library.
+full width and 1 double and 2 single blocks. Both sides are loaded at once, so FLUX needs an 80 GB card. It needs torch,
+diffusers and peft, and no picture library.
 
     python -m benchmarks.speed
     python -m benchmarks.speed --cases text raw --sizes 1024 --compile
@@ -70,7 +71,7 @@ def ours(case: str, size: int, args: argparse.Namespace, device: torch.device, d
         unet = random_network(lambda: sd15_model.UNet(sd15_model.Config()), device, dtype)
         inputs = randn(2, 4, *z.shape[2:]), t.repeat(2), randn(2, 77, 768).to(dtype)
         lora.apply(unet, small_lora(unet, backbones.SD15.lora_layers, 8, False, device), dtype)
-        devices.place(unet, device, dtype)
+        devices.place(unet, device, dtype, 0, None)
         return lambda: timed(lambda: unet(*inputs))
 
     # As in sample.py: weights start off the device, and the backbone decides what to merge and what to move.
@@ -81,7 +82,7 @@ def ours(case: str, size: int, args: argparse.Namespace, device: torch.device, d
     backbone.adapter = lora.Adapter({} if case == "train" else {"transformer": updates}, conditional=case == "raw")
     backbone.training = case == "train"
     if args.room is not None:
-        devices.room = lambda device: int(args.room * devices.GB)
+        devices.room = lambda device, reserve=0: int(args.room * devices.GB)
     backbone.denoiser = backbone.prepare(network, backbones.TRANSFORMER, dtype)
     if args.compile:
         for block in (*network.double_blocks, *network.single_blocks):

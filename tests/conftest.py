@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 import torch
 
-import colour
 import hdr_io
+import rgb
 import simulate
 from x2hdr_assets import ASSETS
 
@@ -38,7 +38,7 @@ def scene():
 def scenes(tmp_path_factory):
     folder = tmp_path_factory.mktemp("scenes")
     for name in ("hall", "lab", "night", "park"):
-        hdr_io.write(folder / f"{name}.exr", colour.resize(hdr_io.read(ASSETS / f"starter/{name}.exr"), (128, 256)))
+        hdr_io.write(folder / f"{name}.exr", rgb.resize(hdr_io.read(ASSETS / f"starter/{name}.exr"), (128, 256)))
     (folder / "hall.txt").write_text("##Short: a hall ##Long: a hall with lamps")
     return folder
 

@@ -10,8 +10,8 @@ from torch.testing import assert_close
 
 import brackets
 import camera
-import colour
 import hdr_metrics
+import rgb
 import simulate
 import x2hdr
 from simulate import BLACK, CAMERAS, WHITE, Sensor
@@ -106,7 +106,7 @@ def test_other_sensors(kind):
     assert (capture.clipped[:, 100:200, 100:250] == 1).all() and not capture.clipped[:, 250:].any()
     grey = torch.full((3,), 0.18)
     if kind == "no white balance":  # daylight, LibRaw's default, is all that there is to go by
-        grey = colour.from_array(camera.open_header(dng(values, tags)).postprocess(**camera.LINEAR))[:, 400, 600]
+        grey = rgb.from_array(camera.open_header(dng(values, tags)).postprocess(**camera.LINEAR))[:, 400, 600]
     assert_close(capture.plain()[:, 400, 600], grey, atol=3e-3, rtol=0)
 
 
@@ -120,12 +120,12 @@ def test_jpeg_xl_and_cut_off_files_name_the_cause():
 @pytest.mark.parametrize("shot", [1e-4, 1e-3])
 def test_noise_is_estimated_from_the_picture(scene, shot):
     sensor = Sensor(shot=shot, read=(3 * shot) ** 2)
-    found = camera.develop(save_dng("a.dng", colour.resize(scene, (768, 1536)) / 4, sensor)).noise
+    found = camera.develop(save_dng("a.dng", rgb.resize(scene, (768, 1536)) / 4, sensor)).noise
     assert found[0] * 0.05 + found[1] == pytest.approx(shot * 0.05 + sensor.read, rel=0.25)
 
 
 def test_a_hand_held_bracket_merges_back_to_its_scene(scene):
-    big = colour.resize(scene, (512, 1024)).clamp(max=14)
+    big = rgb.resize(scene, (512, 1024)).clamp(max=14)
     for i, (gain, top, left) in enumerate([(1 / 16, 8, 8), (0.43, 11, 3), (3.7, 5, 14)]):
         save_dng(f"bracket/{i}.dng", big[:, top : top + 480, left : left + 1000] * gain, Sensor(shot=2e-4, read=4e-7))
     merged, frames = brackets.merge(Path("bracket").resolve())

@@ -9,13 +9,13 @@ import numpy as np
 import OpenEXR
 import pytest
 import torch
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, PngImagePlugin
 from torch.testing import assert_close
 
-import colour
 import files
 import hdr_io
 import photo
+import rgb
 
 EXR = Path("a.exr")
 RAMP = np.linspace(0.1, 2, 24, dtype=np.float32).reshape(4, 6)
@@ -38,7 +38,7 @@ def test_the_header_keeps_text_and_primaries():
     prompt = 'café 夜 -- "lit"\n../x'
     hdr_io.write(EXR, torch.ones(3, 2, 2), {"prompt": prompt})
     assert hdr_io.attribute(EXR, "prompt") == prompt
-    assert hdr_io.attribute(EXR, "chromaticities") == pytest.approx(colour.REC709)
+    assert hdr_io.attribute(EXR, "chromaticities") == pytest.approx(rgb.REC709)
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
@@ -118,9 +118,7 @@ def test_ultra_hdr_keeps_colours():
 def test_sixteen_bits_are_all_kept(encode, channels):
     levels = np.random.default_rng(0).integers(0, 60000, (8, 9, channels), np.uint16)
     Path("a").write_bytes(encode(levels.squeeze()))
-    assert_close(
-        photo.read(Path("a")).linear, colour.from_srgb(colour.from_array(levels)).expand(3, 8, 9), rtol=1e-6, atol=0
-    )
+    assert_close(photo.read(Path("a")).linear, rgb.from_srgb(rgb.from_array(levels)).expand(3, 8, 9), rtol=1e-6, atol=0)
 
 
 @pytest.mark.parametrize(
@@ -138,7 +136,7 @@ def test_exif_rotation(name, orientation):
     exif[274] = orientation
     image.save(name, exif=exif)
     expected = np.asarray(ImageOps.exif_transpose(Image.open(io.BytesIO(Path(name).read_bytes()))))
-    assert_close(photo.read(Path(name)).linear, colour.from_srgb(colour.from_array(expected)))
+    assert_close(photo.read(Path(name)).linear, rgb.from_srgb(rgb.from_array(expected)))
 
 
 def test_an_icc_profile_sets_primaries_and_curve():
@@ -157,3 +155,15 @@ def test_a_failed_write_leaves_the_earlier_file_and_nothing_else(failure):
         partial.write_bytes(b"half")
         raise failure
     assert [(p.name, p.read_bytes()) for p in Path().iterdir()] == [("a.exr", b"earlier")]
+
+
+def test_a_pngs_own_curve_is_honoured_or_refused():
+    def save(kind, content):
+        chunks = PngImagePlugin.PngInfo()
+        chunks.add(kind, content)
+        Image.new("L", (4, 4), 128).save("a.png", pnginfo=chunks)
+        return Path("a.png")
+
+    assert_close(photo.read(save(b"gAMA", struct.pack(">I", 100000))).linear, torch.full((3, 4, 4), 128 / 255))
+    with pytest.raises(ValueError, match="already HDR"):
+        photo.read(save(b"cICP", bytes([9, 16, 0, 1])))

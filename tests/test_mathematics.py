@@ -6,11 +6,11 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-import colour
 import diffusion
 import ldr_diffusion
 import muon
 import pu21
+import rgb
 
 
 @pytest.mark.parametrize("name", pu21.ENCODINGS)
@@ -45,8 +45,8 @@ def test_peak_scaling_survives_black_and_a_hot_pixel():
 
 def test_srgb_inverts_and_primaries_convert():
     values = torch.rand(1000)
-    assert_close(colour.from_srgb(colour.to_srgb(values)), values)
-    rec2020 = colour.to_rec709((0.708, 0.292, 0.170, 0.797, 0.131, 0.046, 0.3127, 0.3290))
+    assert_close(rgb.from_srgb(rgb.to_srgb(values)), values)
+    rec2020 = rgb.to_rec709((0.708, 0.292, 0.170, 0.797, 0.131, 0.046, 0.3127, 0.3290))
     assert_close(rec2020[0], torch.tensor([1.6605, -0.5876, -0.0728]), atol=1e-4, rtol=0)  # ITU-R BT.2407
 
 

@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 import torch
 
-import colour
 import evaluate
 import hdr_io
 import hdr_metrics
+import rgb
 from hdr_metrics import FIT_LOSSES, display
 
 
@@ -36,7 +36,7 @@ def test_pu21_psnr_of_a_known_error():
 
 @pytest.mark.parametrize("metric", ["q_psnr", "q_ssim", "pu21_psnr"])
 def test_scores_ignore_exposure_and_fall_with_error(scene, metric):
-    truth = colour.resize(scene, (32, 64))
+    truth = rgb.resize(scene, (32, 64))
     slight, heavy = (truth * (level * torch.randn_like(truth)).exp() for level in (0.05, 0.3))
     score = hdr_metrics.score(metric, slight, truth)
     assert hdr_metrics.score(metric, slight * 37, truth / 5) == pytest.approx(score, rel=1e-3)
@@ -60,7 +60,7 @@ def test_lpips_and_dists_have_their_authors_values():
 
 @pytest.mark.parametrize("metric", ["q_psnr", "q_ssim", "q_lpips"])
 def test_the_search_finds_a_loss_as_low_as_adam(scene, metric):
-    truth = colour.resize(scene, (12, 24))
+    truth = rgb.resize(scene, (12, 24))
     test = truth.clamp(max=2) * (0.2 * torch.randn_like(truth)).exp()
     test = test / test.max()
     for shown, _ in hdr_metrics.exposure_stack(truth):
@@ -77,7 +77,7 @@ def test_the_search_finds_a_loss_as_low_as_adam(scene, metric):
 
 
 def test_score_reports_what_it_cannot_score(scene, capsys):
-    small = colour.resize(scene, (32, 64))
+    small = rgb.resize(scene, (32, 64))
     for name, picture in {
         "a/x.exr": small * 2,
         "truth/x.hdr": small,
@@ -106,6 +106,6 @@ def test_each_experiment_prints_a_table_and_draws_a_figure(scene, capsys, monkey
     monkeypatch.setattr("latent_experiments.SAMPLES", 2)
     monkeypatch.setattr("trainer.Trainer.validate", lambda self: 0.0)
     monkeypatch.setattr("latent_recipes.LatentRecipe.preview", lambda self: torch.zeros(3, 1, 1))
-    hdr_io.write(Path("few/a.exr"), colour.resize(scene, (64, 128)))
+    hdr_io.write(Path("few/a.exr"), rgb.resize(scene, (64, 128)))
     assert evaluate.main([*command.split(), "--figure", "figure.png"]) == 0
     assert row in capsys.readouterr().out and Path("figure.png").stat().st_size > 1000

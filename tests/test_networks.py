@@ -150,7 +150,7 @@ def test_weights_fetched_layer_by_layer_give_the_same_picture(flux, monkeypatch,
         return x2hdr.raw_to_hdr(model, "in.exr", width=32, height=32, steps=2, fuse=False), model.backbone.denoiser
 
     resident, _ = draw()
-    monkeypatch.setattr(devices, "room", lambda device: room)
+    monkeypatch.setattr(devices, "room", lambda *_: room)
     streamed, network = draw()
     assert any("original" in name for name, _ in network.named_parameters())
     assert torch.equal(resident, streamed)

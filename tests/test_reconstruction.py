@@ -9,12 +9,12 @@ from conftest import save_dng
 from torch.testing import assert_close
 
 import camera
-import colour
 import denoise
 import fuse
 import hdr_data
 import hdr_metrics
 import photo
+import rgb
 import simulate
 import x2hdr
 from simulate import Sensor
@@ -39,7 +39,7 @@ def test_fusion_keeps_what_was_measured_and_never_goes_below_the_clip(scene):
 
 
 def test_fusion_undoes_a_models_exposure_and_colour_drift(scene):
-    small = colour.resize(scene, (128, 256))
+    small = rgb.resize(scene, (128, 256))
     drifted = small * torch.tensor([300.0, 240, 200]).view(3, 1, 1) * torch.linspace(0.8, 1.2, 256)
     exact, matched, none = (
         hdr_metrics.capture_psnr(x, scene)
@@ -51,12 +51,12 @@ def test_fusion_undoes_a_models_exposure_and_colour_drift(scene):
 def test_detail_comes_from_the_channels_that_did_not_clip():
     truth = (1.1 + 0.25 * torch.rand(1, 64, 64)).repeat(3, 1, 1)
     truth[:, :, :16] = 0.5
-    result = fuse.fuse(clip(truth), colour.resize(truth, (8, 8)))
+    result = fuse.fuse(clip(truth), rgb.resize(truth, (8, 8)))
     assert (result - truth)[:, :, 32:].abs().max() < 0.03
 
 
 def test_bands_do_not_show(scene, monkeypatch):
-    guess = colour.resize(scene, (40, 80))
+    guess = rgb.resize(scene, (40, 80))
     whole = fuse.fuse(clip(scene), guess)
     monkeypatch.setattr(fuse, "BAND", 7 * 512)
     assert_close(fuse.fuse(clip(scene), guess), whole)
@@ -66,9 +66,9 @@ def test_bands_do_not_show(scene, monkeypatch):
 def test_tiles_do_not_show(scene, raw_model, monkeypatch, seed):
     height, width = torch.randint(130, 256, (2,), generator=torch.Generator().manual_seed(seed)).tolist()
     capture = camera.develop(save_dng("a.dng", scene[:, :height, :width] / 8, Sensor(shot=4e-4, read=1e-6)))
-    whole = denoise.denoise(raw_model.denoiser, capture)
+    whole = denoise.denoise(raw_model.noise_network, capture)
     monkeypatch.setattr(denoise, "TILE", 64)
-    assert (denoise.denoise(raw_model.denoiser, capture) - whole).abs().max() < 0.02 * (
+    assert (denoise.denoise(raw_model.noise_network, capture) - whole).abs().max() < 0.02 * (
         whole - capture.linear
     ).abs().max()
 
@@ -80,16 +80,16 @@ def test_a_flat_picture_of_an_odd_size_stays_flat(raw_model):
 
 
 def test_noise_goes_unless_switched_off(scene, raw_model):
-    truth = colour.resize(scene, (512, 1024)).clamp(max=6) / 8
+    truth = rgb.resize(scene, (512, 1024)).clamp(max=6) / 8
     path = save_dng("a.dng", truth, Sensor(shot=4e-4, read=6e-7))
     clean, noisy = (x2hdr.raw_to_hdr(raw_model, path, denoise=on) for on in (True, False))
     assert hdr_metrics.capture_psnr(clean, truth) > hdr_metrics.capture_psnr(noisy, truth) + 4
-    assert_close(noisy, colour.transform(camera.develop(path).matrix, camera.develop(path).linear))
+    assert_close(noisy, rgb.transform(camera.develop(path).matrix, camera.develop(path).linear))
 
 
 def test_a_clean_picture_stays_sharp(scene, raw_model):
     capture = camera.develop(save_dng("a.dng", scene.clamp(max=0.9), Sensor(shot=2e-6, read=1e-9)))
-    after = replace(capture, linear=denoise.denoise(raw_model.denoiser, capture))
+    after = replace(capture, linear=denoise.denoise(raw_model.noise_network, capture))
     assert (
         hdr_metrics.capture_psnr(after.plain(), scene.clamp(max=0.9))
         > hdr_metrics.capture_psnr(capture.plain(), scene.clamp(max=0.9)) - 0.5
@@ -119,7 +119,7 @@ def test_a_photo_with_nothing_clipped_is_its_own_linear_values(scene):
 
 
 def test_a_barely_clipped_overcast_sky_is_not_blown_up():
-    sky = torch.linspace(1.06, 0.75, 192)[:, None] + 0.06 * (colour.resize(torch.rand(1, 6, 16), (192, 512)) - 0.5)
+    sky = torch.linspace(1.06, 0.75, 192)[:, None] + 0.06 * (rgb.resize(torch.rand(1, 6, 16), (192, 512)) - 0.5)
     truth = torch.cat([sky.expand(3, -1, -1), 0.1 + 0.1 * torch.rand(3, 128, 512)], dim=1)
     Path("a.jpg").write_bytes(simulate.jpeg_file(truth))
     assert x2hdr.ldr_to_hdr(x2hdr.load("ldr"), "a.jpg")[:, :40].mean() < 1.25 * truth[:, :40].mean()

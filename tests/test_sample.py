@@ -12,7 +12,7 @@ from conftest import save_dng
 from PIL import Image
 
 import hdr_io
-import models
+import loader
 import sample
 import x2hdr
 from x2hdr_assets import ASSETS
@@ -141,7 +141,7 @@ def test_nano_reports_words_that_it_does_not_know(capsys):
 
 
 def test_large_models_explain_what_they_need(capsys, monkeypatch):
-    monkeypatch.setattr(models.devices, "choose", lambda *_: (torch.device("cpu"), torch.float32))
+    monkeypatch.setattr(loader.devices, "choose", lambda *_: (torch.device("cpu"), torch.float32))
     assert sample.main(["--prompt", "a candle"]) == 1
     message = capsys.readouterr().err
     assert "--model nano" in message and "--device cpu" in message

@@ -249,6 +249,6 @@ def test_loss_and_gradients_match_diffusers_with_peft(text_run):
 def test_training_on_weights_that_are_fetched_layer_by_layer(scenes, monkeypatch, task):
     arguments = [f"--task={task}", *SMALL, f"--data={scenes}", "--steps=1", "--recompute"]
     assert train.main([*arguments, "--out=resident"]) == 0
-    monkeypatch.setattr("devices.room", lambda device: 0)
+    monkeypatch.setattr("devices.room", lambda *_: 0)
     assert train.main([*arguments, "--out=fetched"]) == 0
     assert_close(weights("fetched"), weights("resident"))

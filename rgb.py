@@ -3,7 +3,7 @@
 A picture is a float32 tensor of shape (3, H, W), and a batch is (B, 3, H, W). `linear` means proportional
 to light, with Rec.709 primaries unless said otherwise. `srgb` means an ordinary photo's values in [0, 1].
 
-    python -c "import torch, colour; print(colour.to_srgb(torch.tensor(0.18)))"
+    python -c "import torch, rgb; print(rgb.to_srgb(torch.tensor(0.18)))"
 """
 
 import math

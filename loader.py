@@ -1,10 +1,9 @@
 """Choose and open a model for a task: which weights, which LoRA, which device. Weights load at their first use.
 
-python -c "import models; print(models.load('raw'))"
+python -c "import loader; print(loader.load('raw'))"
 """
 
 import json
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -43,6 +42,7 @@ class Model:
     backbone: Backbone | None = None  # None for pixel and none
     encoding: str = "pu21"
     trigger: str = prompts.TRIGGER
+    upcoming: list[str] = field(default_factory=list)  # prompts to encode along with the first one asked for
     texts: dict[str, Text] = field(default_factory=dict)
 
     def __str__(self) -> str:
@@ -53,15 +53,12 @@ class Model:
         """Text takes the trigger. Reconstructions were trained without it, and with one space for no prompt."""
         return prompts.with_trigger(prompt, self.trigger) if self.task == "text" else prompt or " "
 
-    def encode_prompts(self, many: Iterable[str]) -> None:
-        """Encode these prompts now, so that the text encoders load once and are gone before the denoiser loads."""
-        new = [prompt for prompt in dict.fromkeys(map(self.full_prompt, many)) if prompt not in self.texts]
-        if self.backbone and new:
-            for prompt, text in zip(new, self.backbone.encode_text(new), strict=True):
-                self.texts[prompt] = Text(text.tokens.cpu(), text.pooled.cpu())
-
     def text(self, prompt: str) -> Text:
-        self.encode_prompts([prompt])
+        """All prompts are encoded together, so the text encoders load once and are gone before the denoiser loads."""
+        new = [p for p in dict.fromkeys(map(self.full_prompt, [prompt, *self.upcoming])) if p not in self.texts]
+        if self.backbone and new:
+            for full, text in zip(new, self.backbone.encode_text(new), strict=True):
+                self.texts[full] = Text(text.tokens.cpu(), text.pooled.cpu())
         return self.texts[self.full_prompt(prompt)]
 
     @cached_property
@@ -69,7 +66,7 @@ class Model:
         return load_pixel(pixel_file(self.task, self.weights if self.name == "pixel" else None)).to(self.device)
 
     @cached_property
-    def denoiser(self) -> pixel_model.UNet:
+    def noise_network(self) -> pixel_model.UNet:
         return load_pixel(pixel_file("noise", self.weights if self.name == "pixel" else None)).to(self.device)
 
 
@@ -127,7 +124,12 @@ def load(
     refuse_mismatch(file, header, name, task)
     refuse_slow_download(name, result.weights, device)
     result.backbone = BACKBONES[name](result.weights, result.device, result.dtype)
-    result.backbone.vae_file = Path(vae) if vae else None
+    if vae:
+        tuned = checkpoint.read(Path(vae))[1]
+        for key, wanted in (("model", name), ("encoding", header.get("encoding", "pu21"))):
+            if tuned.get(key, wanted) != wanted:
+                raise ValueError(f"{vae} is a VAE for {key} {tuned[key]}, not {wanted}")
+        result.backbone.vae_file = Path(vae)
     if not lora:
         file = checkpoint.Source(ASSETS / "nano" if name == "nano" else AUTHORS_LORAS).file(
             f"{task}2hdr_lora.safetensors"
