@@ -66,7 +66,7 @@ def open_header(source: Path | bytes) -> rawpy.RawPy:
     raw = rawpy.RawPy()
     try:
         with files.muted():
-            raw.open_buffer(io.BytesIO(source if isinstance(source, bytes) else source.read_bytes()))
+            raw.open_buffer(io.BytesIO(source if isinstance(source, bytes) else files.read_picture(source)))
     except rawpy.LibRawError as error:
         raise ValueError("not a RAW file that LibRaw knows, or its header is damaged") from error
     files.check_size(raw.sizes.raw_height, raw.sizes.raw_width)

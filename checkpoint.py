@@ -110,8 +110,15 @@ def to_config(kind: Callable[..., Config], values: Mapping[str, Any]) -> Config:
     return kind(**{name: tuple(value) if isinstance(value, list) else value for name, value in known.items()})
 
 
+class SkipInit(torch.overrides.TorchFunctionMode):
+    """Initialising on the meta device does nothing, but would import torch's compiler, which takes seconds."""
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        return None if getattr(func, "__module__", "") == "torch.nn.init" else func(*args, **kwargs or {})
+
+
 def blank(kind: Callable[[Config], Model], config: Config) -> Model:
-    with torch.device("meta"):
+    with torch.device("meta"), SkipInit():
         return kind(config).requires_grad_(False)
 
 

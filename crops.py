@@ -48,7 +48,7 @@ def views(scene: Tensor, settings: Settings, rng: np.random.Generator, size: int
 
 def crop_count(scene: Tensor, settings: Settings) -> int:
     already_cut = max(scene.shape[1:]) <= settings.size and not hdr_data.is_panorama(scene)
-    return 1 if already_cut else math.ceil(settings.crops * min(32, scene[0].numel() / 1e6))
+    return 1 if already_cut else max(4, math.ceil(settings.crops * min(32, scene[0].numel() / 1e6)))
 
 
 def simulated_capture(view: Tensor, task: str, rng: np.random.Generator) -> Capture:

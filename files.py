@@ -22,23 +22,26 @@ def find(folder: Path, suffixes: Collection[str]) -> list[Path]:
     return sorted(p for p in folder.iterdir() if p.suffix.lower() in suffixes and not p.name.startswith("."))
 
 
-@contextmanager
-def atomic(path: Path) -> Iterator[Path]:
-    """Yields a hidden path to write to. It takes the name `path` only once it is whole and on the disk."""
+def write(path: Path, data: bytes | bytearray | memoryview) -> None:
+    """The data go to a hidden file, which takes the name `path` only once it is whole and on the disk."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
-        yield partial
-        with open(partial, "rb+") as file:
+        with open(partial, "wb") as file:
+            file.write(data)
+            file.flush()
             os.fsync(file.fileno())
         os.replace(partial, path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from error
     finally:
         partial.unlink(missing_ok=True)
 
 
-def write(path: Path, data: bytes | bytearray) -> None:
-    with atomic(path) as partial:
-        partial.write_bytes(data)
+def read_picture(path: Path) -> bytes:
+    if path.stat().st_size > 16 * MAX_PIXELS:
+        raise ValueError(f"the file is over the limit of {16 * MAX_PIXELS // 10**9} GB")
+    return path.read_bytes()
 
 
 def read_text(path: Path) -> str:

@@ -31,7 +31,7 @@ HALF_MAX = 65504.0
 
 
 def read(path: Path) -> Tensor:
-    content = path.read_bytes()
+    content = files.read_picture(path)
     if not content.startswith((b"v/1\x01", b"#?")):
         raise ValueError("not an EXR or Radiance file")
     try:
@@ -149,8 +149,9 @@ def write_exr(path: Path, linear: Tensor, header: Mapping[str, str]) -> None:
     planes = (linear.half() if fits_half else linear).contiguous().numpy()
     attributes = {"compression": OpenEXR.PIZ_COMPRESSION, "chromaticities": rgb.REC709, **header}
     OpenEXR.set_global_thread_count(torch.get_num_threads())
-    with files.atomic(path) as partial, open(partial, "wb") as stream:
-        OpenEXR.File(attributes, dict(zip("RGB", planes, strict=True))).write(stream)
+    buffer = io.BytesIO()
+    OpenEXR.File(attributes, dict(zip("RGB", planes, strict=True))).write(buffer)
+    files.write(path, buffer.getbuffer())
 
 
 def ultra_hdr(linear: Tensor) -> bytes:

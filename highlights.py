@@ -37,6 +37,12 @@ def summarise(measured: Tensor, clipped: Tensor) -> Tensor:
     return 3 * torch.cat([shares, clipped.mean((1, 2))]).sqrt()
 
 
+def cautious(guess: Tensor, measured: Tensor) -> Tensor:
+    """Shrink gains of under a quarter stop or so. A photo has no headroom to tell a pale sky from a bright one."""
+    stops = (guess / measured.clamp(min=1e-4)).log2().clamp(min=0)
+    return measured * (stops**2 / (stops + 0.25)).exp2()
+
+
 class Flow(UNet):
     steps = 1
 

@@ -48,7 +48,7 @@ def open_header(path: Path) -> Image.Image:
 def read(path: Path) -> Capture:
     with warnings.catch_warnings(action="ignore"), open_header(path) as image:  # Pillow warns of harmless bad EXIF
         try:
-            return decode(image, path.read_bytes())
+            return decode(image, files.read_picture(path))
         except (RuntimeError, SyntaxError, EOFError, ImageCms.PyCMSError) as error:
             raise ValueError(f"damaged or cut off ({error})") from error
 

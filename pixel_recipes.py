@@ -73,6 +73,14 @@ def clipped_crop(scene: Tensor, size: int, rng: np.random.Generator) -> tuple[Te
     return restyle(frame), restyle(crop)
 
 
+def glow(size: int, rng: np.random.Generator) -> Tensor:
+    """A lamp and its halo, far larger than any in a panorama, as a long lens shows one."""
+    centre = torch.tensor(rng.uniform(-0.3, 0.3, 2)).float() * size
+    radius = ((hdr_data.lattice(size, size) - centre) @ hdr_data.random_warp(rng, 1)).norm(dim=-1) / size
+    tint = (0.2 * gaussian(rng, (3, 1, 1))).exp2()
+    return tint * log_uniform(rng, 1.5, 60) / (1 + (radius / log_uniform(rng, 0.03, 0.2)) ** rng.uniform(2.5, 6))
+
+
 def clip(linear: Tensor, ceiling: Tensor, blur: float) -> camera.Capture:
     """On average over many pixels, noise makes clipping set in gradually, within about `blur` of the ceiling."""
     over = ((linear / ceiling - 1) / blur).clamp(-15, 15)
@@ -125,6 +133,8 @@ class PixelRecipe(Recipe):
 class Highlights(PixelRecipe):
     def example(self, rng: np.random.Generator, held_out: bool) -> Batch:
         frame, crop = clipped_crop(self.scenes.pick(rng, held_out), self.settings.size, rng)
+        if self.settings.refine and rng.random() < 0.1:
+            crop = crop * log_uniform(rng, 0.02, 1) + glow(crop.shape[1], rng)
         if self.settings.task == "raw":
             sensor = simulate.random_sensor(rng)
             frame, crop = sensor.sees(frame), sensor.sees(crop)

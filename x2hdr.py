@@ -146,9 +146,11 @@ def guess(model: Model, capture: Capture, prompt: str, options: Options) -> Tens
     size = options.size(capture.linear.shape[1:], min(highlights.PIXELS, capture.linear[0].numel()))
     measured, clipped = (x.to(model.device) for x in fuse.shrink(capture, size))
     network, white, seed = model.highlights, float(capture.ceiling.min()), options.seed_for(model.task)
-    return network.reconstruct(
-        measured / white, clipped, options.steps or network.steps, seed, options.guidance, options.solver
-    ).cpu()
+    steps = options.steps or network.steps
+    result = network.reconstruct(measured / white, clipped, steps, seed, options.guidance, options.solver)
+    if model.task == "ldr" and isinstance(network, highlights.Flow):
+        result = highlights.cautious(result, measured)
+    return result.cpu()
 
 
 @torch.no_grad()

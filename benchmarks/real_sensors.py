@@ -1,6 +1,7 @@
 """Brighten real RAW files by 3 stops in the mosaic, clip them, and score the results against the originals.
 
-The original's noise is part of the reference, so removing it counts as error. Both results are given.
+The original's noise is part of the reference, so removing it counts as error. So there are also scores with
+the noise left in, and at an eighth of the size, where the reference has little. All are capture_psnr, in dB.
 
     python -m benchmarks.real_sensors my_raws/*.ARW --figures out/
 """
@@ -44,7 +45,9 @@ def main() -> None:
         capture, rivals = camera.develop_open(brightened(path)), capture_experiments.libraw(brightened(path))
         best = max(rivals.values(), key=lambda picture: hdr_metrics.capture_psnr(picture, truth))
         noisy, clean = (x2hdr.reconstruct(model, capture, "", x2hdr.Options(denoise=on)) for on in (False, True))
-        scores = [f"{hdr_metrics.capture_psnr(picture, truth):.1f}" for picture in (best, noisy, clean)]
+        small = [rgb.resize(x, [side // 8 for side in x.shape[1:]]) for x in (best, clean, truth)]
+        pairs = (best, truth), (noisy, truth), (clean, truth), (small[0], small[2]), (small[1], small[2])
+        scores = [f"{hdr_metrics.capture_psnr(*pair):.1f}" for pair in pairs]
         rows.append([path.name, f"{capture.clipped.amax(0).float().mean():.1%}", *scores])
 
         if args.figures:
@@ -62,7 +65,7 @@ def main() -> None:
                     for x in (picture, picture[:, top : top + 200, left : left + 400])
                 ]
             hdr_io.write_png(args.figures / f"{path.stem}.png", report.stacked(strips[::2] + strips[1::2]))
-    report.table(["file", "clipped", "LibRaw's best mode, dB", "--no-denoise, dB", "default, dB"], rows)
+    report.table(["file", "clipped", "LibRaw", "--no-denoise", "default", "LibRaw, 1/8", "default, 1/8"], rows)
 
 
 if __name__ == "__main__":

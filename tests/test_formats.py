@@ -3,6 +3,7 @@
 import io
 import struct
 from pathlib import Path
+from unittest.mock import Mock
 
 import imagecodecs
 import numpy as np
@@ -12,7 +13,6 @@ import torch
 from PIL import Image, ImageOps, PngImagePlugin
 from torch.testing import assert_close
 
-import files
 import hdr_io
 import photo
 import rgb
@@ -149,11 +149,11 @@ def test_an_icc_profile_sets_primaries_and_curve():
 
 
 @pytest.mark.parametrize("failure", [KeyboardInterrupt(), OSError(28, "No space left on device")])
-def test_a_failed_write_leaves_the_earlier_file_and_nothing_else(failure):
+def test_a_failed_write_leaves_the_earlier_file_and_nothing_else(failure, monkeypatch):
     EXR.write_bytes(b"earlier")
-    with pytest.raises(type(failure)), files.atomic(EXR) as partial:
-        partial.write_bytes(b"half")
-        raise failure
+    monkeypatch.setattr("os.fsync", Mock(side_effect=failure))
+    with pytest.raises(type(failure)):
+        hdr_io.write(EXR, torch.ones(3, 4, 4))
     assert [(p.name, p.read_bytes()) for p in Path().iterdir()] == [("a.exr", b"earlier")]
 
 

@@ -157,3 +157,11 @@ def test_flux_is_fused_to_full_size_by_default(flux, scene, task):
     fused, plain = convert(model, path, width=48, steps=1, denoise=False), convert(x2hdr.load(task, "none"), path)
     assert fused.shape == scene.shape and (fused - plain).abs().median() < 1e-5
     assert convert(model, path, width=50, steps=1, fuse=False).shape == (3, 25, 50)
+
+
+def test_a_first_picture_waits_for_no_compiler():
+    code = "import sample, sys; sample.main(['--model=nano', '--prompt=a room']); print('torch._dynamo' in sys.modules)"
+    done = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, env=os.environ | {"PYTHONPATH": str(ROOT)}
+    )
+    assert done.stdout.splitlines()[-1] == "False"
