@@ -38,7 +38,7 @@ def read(path: Path) -> Tensor:
         with files.muted():
             linear, primaries = read_radiance(content) if content.startswith(b"#?") else read_exr(content)
     except RuntimeError as error:
-        raise ValueError(f"damaged or cut off ({error})") from error
+        raise ValueError("damaged or cut off") from error
     if not linear.sum().isfinite():  # Inf is too bright to store, so it becomes the brightest value that was stored
         linear = linear.nan_to_num(0, float(linear.nan_to_num(0, 0, 0).max()), 0)
     if primaries[-1] and not np.allclose(primaries, rgb.REC709, atol=1e-3):  # some writers put zeros for "unknown"

@@ -38,9 +38,9 @@ def summarise(measured: Tensor, clipped: Tensor) -> Tensor:
 
 
 def cautious(guess: Tensor, measured: Tensor) -> Tensor:
-    """Shrink gains of under a quarter stop or so. A photo has no headroom to tell a pale sky from a bright one."""
+    """Shrink gains, small ones the most. A photo has no headroom to tell a pale sky from a bright one."""
     stops = (guess / measured.clamp(min=1e-4)).log2().clamp(min=0)
-    return measured * (stops**2 / (stops + 0.25)).exp2()
+    return measured * (stops**2 / (stops + 0.4)).exp2()
 
 
 class Flow(UNet):
@@ -68,5 +68,6 @@ class Flow(UNet):
         noise = torch.randn(1, *measured.shape, generator=torch.Generator().manual_seed(seed)).to(measured)
         velocity = self.velocity(measured[None], clipped[None], summarise(measured, clipped)[None])
         code = diffusion.SOLVERS[solver](velocity, noise, diffusion.flow_times(steps))[0]
-        # Where all three channels clipped, colour is only a guess, and a tinted lamp looks worse than a white one.
-        return decode(torch.lerp(code, code.mean(0), clipped.amin(0) / 2))
+        # The further all three channels lie above their clip, the more colour is a guess. So it fades towards white.
+        stops_beyond = 8 * (code - encode(measured)).amin(0)
+        return decode(torch.lerp(code, code.mean(0), 0.85 * (stops_beyond / 2).clamp(0, 1)))
