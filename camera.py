@@ -102,7 +102,7 @@ def develop_open(raw: rawpy.RawPy) -> Capture:
     options = {**LINEAR, "user_wb": [*gains, *[gains[1 % colours]] * (4 - colours)]}
 
     samples, sites = sensor_samples(raw)
-    ceiling = saturation([np.broadcast_to(samples, sites.shape)[c][sites[c]] for c in range(colours)])
+    ceiling = saturation(samples, sites)
     hit = (samples >= 0.995 * ceiling[:, None, None].astype(np.float32)) & sites
     period = 2 if raw.raw_pattern is None else len(raw.raw_pattern)
     row, column = np.argwhere(sites[1 % colours, :period, :period])[0]
@@ -134,22 +134,25 @@ def sensor_samples(raw: rawpy.RawPy) -> tuple[np.ndarray, np.ndarray]:
         sites = np.ones(values.shape, bool)
     else:
         index = raw.raw_colors_visible if raw.num_colors > 1 else np.zeros(values.shape, np.uint8)
-        values, black = values[None], black[index]
-        index = np.where(index == 3, 1, index) if raw.num_colors == 3 else index  # 3 is Bayer's second green
+        values, black = values[None], black[index] if np.ptp(black) else black[0]
         sites = index == np.arange(raw.num_colors, dtype=np.uint8)[:, None, None]
-    return (values - black) / (raw.white_level - black), sites
+        if raw.num_colors == 3:
+            sites[1] |= index == 3  # Bayer's second green
+    samples = values - black
+    samples /= raw.white_level - black
+    return samples, sites
 
 
-def saturation(channels: list[np.ndarray]) -> np.ndarray:
+def saturation(samples: np.ndarray, sites: np.ndarray) -> np.ndarray:
     """Where each channel really clips. Many sensors stop short of the white level that their files declare.
 
     Clipping piles values up at the top of the histogram. So does a flat, bright patch, but no values lead up to it.
     """
-    levels = np.full(len(channels), np.nan)
-    for c, values in enumerate(channels):
-        bright = values[values > 0.6]
+    levels, candidates = np.full(len(sites), np.nan), sites & (samples > 0.6)
+    for c, values in enumerate(np.broadcast_to(samples, sites.shape)):
+        bright = values[candidates[c]]
         counts, edges = np.histogram(bright.clip(max=1), bins=100, range=(0.6, 1))
-        filled = np.flatnonzero(counts >= 8 + values.size * 2e-6)  # a few hot pixels are no pile
+        filled = np.flatnonzero(counts >= 8 + values.size * 7e-7)  # a few hot pixels are no pile
         if filled.size and (top := filled[-1]) >= 12:
             pile, below = counts[top - 1 : top + 1].sum(), counts[top - 12 : top - 2]
             if pile > 6 * below.mean() and (edges[top] > 0.92 or below.min() > 0):
@@ -173,7 +176,8 @@ def spread(hit: np.ndarray, sites: np.ndarray) -> Tensor:
 
 def upright(picture: Tensor, flip: int) -> Tensor:
     """Apply LibRaw's orientation code, whose three bits mirror, turn over and transpose."""
-    picture = picture.flip([axis for axis, bit in ((2, 1), (1, 2)) if flip & bit])
+    if axes := [axis for axis, bit in ((2, 1), (1, 2)) if flip & bit]:
+        picture = picture.flip(axes)
     return picture.transpose(1, 2).contiguous() if flip & 4 else picture
 
 

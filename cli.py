@@ -3,6 +3,7 @@
 import argparse
 import io
 import math
+import os
 import sys
 from collections.abc import Callable
 
@@ -39,6 +40,7 @@ def explain(error: Exception) -> str:
 
 
 def guard(run: Callable[[argparse.Namespace], int], args: argparse.Namespace) -> int:
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # read by torch on Linux: huge pages for large tensors
     if isinstance(sys.stdout, io.TextIOWrapper):  # a file name that the terminal cannot show must not stop the run
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

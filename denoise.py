@@ -8,6 +8,7 @@ in those units too, so a picture with little noise can only be changed a little.
 """
 
 from collections.abc import Callable
+from functools import reduce
 from itertools import product
 
 import torch
@@ -31,8 +32,9 @@ def unstabilise(sigmas: Tensor, shot: Tensor, read: Tensor) -> Tensor:
 
 def clean(network: UNet, sigmas: Tensor) -> Tensor:
     """(B, 3, H, W) in units of noise. The local mean is split off, since it can be hundreds of times the noise."""
-    mean = F.avg_pool2d(F.pad(sigmas, (2, 2, 0, 0), mode="replicate"), (1, 5), stride=1)
-    mean = F.avg_pool2d(F.pad(mean, (0, 0, 2, 2), mode="replicate"), (5, 1), stride=1)
+    mean = F.pad(sigmas / 25, (2, 2, 2, 2), mode="replicate")
+    for axis in (2, 3):  # a 5x5 box, several times faster as sums than as avg_pool2d
+        mean = reduce(torch.add, (mean.narrow(axis, i, sigmas.shape[axis]) for i in range(5)))
     detail = sigmas - mean
     detail = detail * torch.rsqrt(4 + detail.abs() / 4)  # strong edges are compressed, noise is not
     return sigmas + network(torch.cat([detail, mean.log1p() / 2 - 1], dim=1))

@@ -68,10 +68,11 @@ def place(network: nn.Module, device: torch.device, dtype: torch.dtype, reserve:
     for layer in list(network.modules()):
         for name, weight in list(layer.named_parameters(recurse=False)):
             size = weight.numel() * dtype.itemsize
-            if (weight.device.type, weight.dtype) == (device.type, dtype):
+            order = torch.channels_last if weight.ndim == 4 else torch.contiguous_format  # as the activations have it
+            if (weight.device.type, weight.dtype) == (device.type, dtype) and weight.is_contiguous(memory_format=order):
                 continue
             if size <= left and layer not in seldom:
-                setattr(layer, name, nn.Parameter(weight.to(device, dtype), requires_grad=False))
+                setattr(layer, name, nn.Parameter(weight.to(device, dtype, memory_format=order), False))
                 left -= size
             else:
                 parametrize.register_parametrization(layer, name, Fetch(device, dtype), unsafe=True)

@@ -54,8 +54,9 @@ def main() -> None:
         measure("`--help`", "sample.py", "--help")
         measure("the example DNG", *sample, "--raw", ASSETS / "example.dng")
         measure("a prompt on nano", *sample, "--model", "nano", "--prompt", "a forest")
-        measure(f"{raw.name}: LibRaw alone, to a ZIP EXR", "-c", PLAIN, raw, folder / "plain.exr")
-        measure(f"{raw.name} to an EXR", "sample.py", "--raw", raw, "--out", folder / "ours.exr")
+        for turn in range(3):
+            measure(f"{raw.name}: LibRaw alone, to a ZIP EXR", "-c", PLAIN, raw, folder / "plain.exr")
+            measure(f"{raw.name} to an EXR", "sample.py", "--raw", raw, "--out", folder / f"{turn}.exr")
         measure(f"{raw.name} to all three files", *sample, "--raw", raw)
         measure("24 MP DNG", *sample, "--raw", folder / "24mp.dng")
         measure("60 MP DNG", *sample, "--raw", folder / "60mp.dng")
