@@ -123,7 +123,7 @@ def theirs(case: str, size: int, args: argparse.Namespace, device: torch.device,
     import diffusers.training_utils
     import peft
 
-    diffusers.logging.set_verbosity_error()
+    diffusers.utils.logging.set_verbosity_error()
 
     def randn(*shape: int) -> Tensor:
         return torch.randn(shape, device=device, dtype=dtype)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from conftest import save_dng
 
 import evaluate
 import hdr_io
@@ -97,6 +98,7 @@ def test_score_reports_what_it_cannot_score(scene, capsys):
     [
         ("captures --scenes few --captures overexposed,photo", "LibRaw"),
         ("vae --scenes few --model nano --size 32", "pu21"),
+        ("captures --pairs pairs.jsonl --model nano --steps 2 --no-fuse", "nano"),
         ("gradients", "pixel"),
         ("range --data few", "with the LoRA"),
         ("encodings --scenes few --data few --steps 1 --metrics pu21_psnr", "shuffled"),
@@ -107,5 +109,7 @@ def test_each_experiment_prints_a_table_and_draws_a_figure(scene, capsys, monkey
     monkeypatch.setattr("trainer.Trainer.validate", lambda self: 0.0)
     monkeypatch.setattr("latent_recipes.LatentRecipe.preview", lambda self: torch.zeros(3, 1, 1))
     hdr_io.write(Path("few/a.exr"), rgb.resize(scene, (64, 128)))
+    save_dng("a.dng", rgb.resize(scene, (64, 128)))
+    Path("pairs.jsonl").write_text('{"source": "a.dng", "target": "few/a.exr"}')
     assert evaluate.main([*command.split(), "--figure", "figure.png"]) == 0
     assert row in capsys.readouterr().out and Path("figure.png").stat().st_size > 1000
