@@ -53,11 +53,11 @@ def read(path: Path) -> Capture:
 
 
 def from_linear(linear: Tensor) -> Capture:
-    """A channel counts as clipped where its values pile up at its maximum, if that is near white or above."""
+    """A channel clipped where its values pile up at a maximum near white or above, unless it is simply flat."""
     top = linear.amax((1, 2), keepdim=True)
     at_top = linear >= 0.999 * top
     pile, near = at_top.sum((1, 2), keepdim=True), (linear >= 0.99 * top).sum((1, 2), keepdim=True)
-    clips = (top >= 0.92) & (pile >= 4) & (2 * pile > near) & (pile < linear[0].numel())
+    clips = (top >= 0.92) & (pile >= 4) & (2 * pile > near) & (pile < 0.95 * linear[0].numel())
     ceiling = torch.where(clips, top, top.max().clamp(min=1))
     return Capture(linear, (at_top & clips).half(), ceiling, noise=estimate_noise(linear[1, ::2, ::2]))
 
@@ -68,7 +68,7 @@ def open_header(source: Path | bytes) -> rawpy.RawPy:
         with files.muted():
             raw.open_buffer(io.BytesIO(source if isinstance(source, bytes) else files.read_picture(source)))
     except rawpy.LibRawError as error:
-        raise ValueError("not a RAW file that LibRaw knows, or its header is damaged") from error
+        raise ValueError("not a RAW file that LibRaw knows, or damaged, or under 22 pixels a side") from error
     files.check_size(raw.sizes.raw_height, raw.sizes.raw_width)
     return raw
 

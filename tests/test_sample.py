@@ -165,3 +165,13 @@ def test_a_first_picture_waits_for_no_compiler():
         [sys.executable, "-c", code], capture_output=True, text=True, env=os.environ | {"PYTHONPATH": str(ROOT)}
     )
     assert done.stdout.splitlines()[-1] == "False"
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf, 1e5, -5.0])
+@pytest.mark.parametrize("model", ["pixel", "nano", "none"])
+def test_one_bad_pixel_does_not_change_the_others(bad, model):
+    picture = torch.ones(3, 64, 64)
+    picture[:, 0, 0] = bad
+    hdr_io.write(Path("a.exr"), picture)
+    assert sample.main(["--raw", "a.exr", "--model", model]) == 0
+    assert (hdr_io.read(Path("out/a.exr"))[:, 1:] == 1).all()

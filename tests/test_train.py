@@ -70,7 +70,8 @@ def steps_done(folder):
 )
 def test_every_recipe_trains_and_its_printed_command_runs(arguments, scenes, scene, request, capsys):
     given = [f"--weights={request.getfixturevalue(name)}" for name in ("flux", "sd15") if name in arguments]
-    assert train.main([*arguments.split(), *SMALL, *given, f"--data={scenes}", "--steps=2", "--out=run"]) == 0
+    given += [option for option in SMALL if not ("pixel" in arguments and "crops" in option)]
+    assert train.main([*arguments.split(), *given, f"--data={scenes}", "--steps=2", "--out=run"]) == 0
     rows = Path("run/log.csv").read_text().splitlines()
     assert len(rows) == 3 and all(math.isfinite(float(value)) for value in rows[2].split(","))
     assert (
