@@ -226,11 +226,8 @@ class Nano(Flux):
         vocabulary = encoder.config.vocabulary
         for prompt in prompts:
             unknown |= set(tokenizer.words(prompt)) - set(vocabulary)
-            yield Text(
-                *encoder(
-                    torch.tensor([tokenizer.word_ids(prompt, vocabulary, encoder.config.length)], device=self.device)
-                )
-            )
+            ids = tokenizer.word_ids(prompt, vocabulary, encoder.config.length)
+            yield Text(*encoder(torch.tensor([ids], device=self.device)))
         if unknown:
             print(f"nano ignores: {', '.join(sorted(unknown))}. It knows: {', '.join(vocabulary)}.", file=sys.stderr)
 

@@ -11,6 +11,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import lru_cache
+from itertools import starmap
 from pathlib import Path
 
 import numpy as np
@@ -32,16 +33,16 @@ import x2hdr
 from backbones import Backbone, Text
 from camera import Capture
 from hdr_data import Scene
-from trainer import Settings, processes
+from trainer import Settings, gaussian, processes
 
 MIN_STOPS = 5
 
 
-def views(scene: Tensor, settings: Settings, rng: np.random.Generator, size: int) -> Iterator[Tensor]:
+def views(scene: Tensor, settings: Settings, rng: np.random.Generator) -> Iterator[Tensor]:
     """More views from a larger picture. Those under 5 stops teach nothing of HDR; pretraining takes them all."""
-    small = hdr_data.shrunk(scene, 32 * size**2) if hdr_data.is_panorama(scene) else scene
+    small = hdr_data.shrunk(scene, 32 * settings.size**2) if hdr_data.is_panorama(scene) else scene
     for _ in range(crop_count(scene, settings)):
-        view = hdr_data.random_view(small, size, rng)
+        view = hdr_data.random_view(small, settings.size, rng)
         if settings.task == "pretrain" or hdr_metrics.dynamic_range(view) >= MIN_STOPS:
             yield view
 
@@ -58,9 +59,8 @@ def simulated_capture(view: Tensor, task: str, rng: np.random.Generator) -> Capt
         return photo.from_srgb(simulate.random_photo(simulate.tone_curve(exposed, simulate.random_look(rng)), rng))
     exposed = exposed * 2 ** -rng.uniform(0, 4) if rng.random() < 0.3 else exposed
     capture = camera.develop(simulate.raw_file(exposed, simulate.random_sensor(rng), rng))
-    return replace(
-        capture, daylight=torch.ones(3, 1, 1)
-    )  # its light counts as daylight, so it keeps the target's colour
+    # Its light counts as daylight, so that the condition keeps the target's colour.
+    return replace(capture, daylight=torch.ones(3, 1, 1))
 
 
 def real_pairs(scene: Scene, settings: Settings, rng: np.random.Generator) -> Iterator[tuple[Tensor, Capture]]:
@@ -69,9 +69,8 @@ def real_pairs(scene: Scene, settings: Settings, rng: np.random.Generator) -> It
         target, frames = scene.read(), [(photo.read if settings.task == "ldr" else camera.read)(scene.source)]
     else:
         target, frames = brackets.merge(scene.path)
-        if (
-            gains := frames[0].daylight
-        ) is not None:  # the condition will have the daylight balance, so the target must
+        # The condition will have the daylight balance, so the target must too.
+        if (gains := frames[0].daylight) is not None:
             target = rgb.transform(frames[0].matrix * gains.flatten() @ frames[0].matrix.inverse(), target)
     for frame in frames:
         if frame.linear.shape != target.shape:
@@ -85,24 +84,21 @@ def real_pairs(scene: Scene, settings: Settings, rng: np.random.Generator) -> It
 
 def examples(scene: Scene, settings: Settings, rng: np.random.Generator) -> Iterator[list[Tensor]]:
     """The VAE's inputs, in [-1, 1]: a target, and for raw and ldr its condition."""
-    task, size = settings.task, settings.size
-    if task == "pretrain":
-        night = any("night" in caption for caption in scene.captions)
-        yield from (
-            [2 * hdr_data.render_ldr(view, rng, night) - 1] for view in views(scene.read(), settings, rng, size)
-        )
-    elif task == "text":
-        yield from ([x2hdr.to_model(view, settings.encoding)] for view in views(scene.read(), settings, rng, size))
-    else:
-        if scene.source or (scene.path.is_dir() and task == "raw"):
-            pairs = real_pairs(scene, settings, rng)
+    task, encoding, size = settings.task, settings.encoding, (settings.size, settings.size)
+
+    def pair(view: Tensor, capture: Capture) -> list[Tensor]:
+        return [x2hdr.to_model(view, encoding), x2hdr.condition_picture(capture, task, size, encoding)]
+
+    if (scene.source and task in ("raw", "ldr")) or (scene.path.is_dir() and task == "raw"):
+        yield from starmap(pair, real_pairs(scene, settings, rng))
+        return
+    for view in views(scene.read(), settings, rng):
+        if task == "pretrain":
+            yield [2 * hdr_data.render_ldr(view, rng, any("night" in caption for caption in scene.captions)) - 1]
+        elif task == "text":
+            yield [x2hdr.to_model(view, encoding)]
         else:
-            pairs = ((view, simulated_capture(view, task, rng)) for view in views(scene.read(), settings, rng, size))
-        for view, capture in pairs:
-            yield [
-                x2hdr.to_model(view, settings.encoding),
-                x2hdr.condition_picture(capture, task, (size, size), settings.encoding),
-            ]
+            yield pair(view, simulated_capture(view, task, rng))
 
 
 def export(settings: Settings, folder: Path) -> int:
@@ -114,7 +110,7 @@ def export(settings: Settings, folder: Path) -> int:
         except (OSError, ValueError) as error:
             hdr_data.skip(scene, error)
             continue
-        for view in views(picture, settings, np.random.default_rng((settings.seed, i)), settings.size):
+        for view in views(picture, settings, np.random.default_rng((settings.seed, i))):
             count += 1
             hdr_io.write(folder / f"{count:06}.exr", view)
             hdr_io.write_png(folder / f"{count:06}.png", hdr_data.drago(view))
@@ -156,10 +152,8 @@ class Cache:
         return self.folder / f"{digest[:24]}.safetensors"
 
     def latents_path(self, i: int, scene: Scene) -> Path:
-        s, changed = (
-            self.settings,
-            [path.stat().st_mtime for path in (scene.path, scene.source) if path and path.exists()],
-        )
+        s = self.settings
+        changed = [path.stat().st_mtime for path in (scene.path, scene.source) if path and path.exists()]
         return self.path(i, scene, changed, s.task, s.size, s.crops, s.encoding, s.seed)
 
     @torch.no_grad()
@@ -195,7 +189,7 @@ class Cache:
         crops = self.crops[held_out] or self.crops[not held_out]
         scene, path, n = crops[rng.integers(len(crops))]
         mean, std = (self.read(path)[name][n].float() for name in ("mean", "std"))
-        return scene, mean + std * torch.from_numpy(rng.standard_normal(mean.shape, np.float32))
+        return scene, mean + std * gaussian(rng, mean.shape)
 
     def text(self, prompt: str) -> Text:
         return Text(**self.read(self.path(prompt)))

@@ -55,8 +55,8 @@ class Model:
 
     def text(self, prompt: str) -> Text:
         """All prompts are encoded together, so the text encoders load once and are gone before the denoiser loads."""
-        new = [p for p in dict.fromkeys(map(self.full_prompt, [prompt, *self.upcoming])) if p not in self.texts]
-        if self.backbone and new:
+        if self.backbone and self.full_prompt(prompt) not in self.texts:
+            new = [p for p in dict.fromkeys(map(self.full_prompt, [prompt, *self.upcoming])) if p not in self.texts]
             for full, text in zip(new, self.backbone.encode_text(new), strict=True):
                 self.texts[full] = Text(text.tokens.cpu(), text.pooled.cpu())
         return self.texts[self.full_prompt(prompt)]
@@ -164,8 +164,5 @@ def attach(model: Model, backbone: Backbone, file: Path, header: dict[str, str])
         raise ValueError(
             f"{file} is a LoRA for task {'raw or ldr' if model.task == 'text' else 'text'}, not {model.task}"
         )
-    model.lora, model.encoding, model.trigger = (
-        file,
-        header.get("encoding", "pu21"),
-        header.get("trigger", model.trigger),
-    )
+    model.lora = file
+    model.encoding, model.trigger = header.get("encoding", model.encoding), header.get("trigger", model.trigger)
