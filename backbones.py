@@ -1,9 +1,13 @@
-"""FLUX, SD-1.5 and nano behind one interface: encode a prompt, sample a latent, score a training batch.
+"""FLUX, SD-1.5 and nano behind one interface: `encode_text`, `sample` a latent, and take a training `loss`.
 
-Each network loads when it is first needed, and the text encoders are let go when their prompts are done, so the largest
-one alone decides the memory. Nothing here knows of HDR: that comes from the pictures that x2hdr.py passes through.
+A backbone is a pretrained latent diffusion model: text encoders, a VAE and a denoiser. Each class here binds its
+denoiser to a prompt, and hands the resulting function of (z, t) to diffusion.py. Nothing here knows of HDR, which comes
+from the pictures that x2hdr.py passes through. Read `Flux` first.
 
-    python sample.py --model nano --prompt "a street at night"
+Each network loads at its first use, and the text encoders are let go when their prompts are done, so the largest
+network alone decides the memory.
+
+    python sample.py --model nano --prompt "a street at night" --guidance 4
 """
 
 import sys
@@ -21,124 +25,113 @@ import diffusion
 import flux_model
 import layouts
 import lora
-import sd15_model
-import text_encoder
+import parts
 import tokenizer
 import vae
+from options import Options
+from parts import Part
 from x2hdr_assets import ASSETS
-
-Tick = Callable[[], object]  # called once a step, for a progress bar
 
 
 class Text(NamedTuple):
-    tokens: Tensor  # (B, N, width)
-    pooled: Tensor  # (B, width)
+    """An encoded prompt, c_p in the paper."""
 
-
-class Part(NamedTuple):
-    """One network of a checkpoint."""
-
-    folder: str
-    stem: str
-    network: Callable[[Any], nn.Module]
-    config: Callable[..., Any]
-    layout: layouts.Layout
-
-
-DIFFUSION = "diffusion_pytorch_model"
-VAE = Part("vae", DIFFUSION, vae.VAE, vae.Config, layouts.VAE)
-TRANSFORMER = Part("transformer", DIFFUSION, flux_model.Flux, flux_model.Config, layouts.FLUX)
-UNET = Part("unet", DIFFUSION, sd15_model.UNet, sd15_model.Config, layouts.UNET)
-CLIP = Part("text_encoder", "model", text_encoder.CLIP, text_encoder.CLIPConfig, layouts.CLIP)
-T5 = Part("text_encoder_2", "model", text_encoder.T5, text_encoder.T5Config, layouts.T5)
-WORDS = Part("text_encoder", "model", text_encoder.Words, text_encoder.WordsConfig, [])
+    tokens: Tensor  # (B, N, width): a vector for each token
+    pooled: Tensor  # (B, width): one for the whole prompt
 
 
 class Backbone:
     home: str  # where its weights are by default
-    part: Part  # its denoiser
-    vae_part = VAE
-    lora_layers: str  # a pattern for the layers that a text LoRA trains
-    tasks: tuple[str, ...] = ("text",)
-    size, steps, guidance, patch = 512, 30, 3.5, 1
+    lora_home: str  # and its LoRAs
+    tasks: tuple[str, ...]
+    denoiser_part: Part
+    lora_layers: str  # a regular expression for the layers that a text LoRA trains
+    size: int  # the default side of a picture
+    guidance: float  # the default
+    patch: int  # latent positions along the side of one token
 
     def __init__(self, weights: str | None, device: torch.device, dtype: torch.dtype) -> None:
         self.source = checkpoint.Source(weights or self.home)
         self.device, self.dtype = device, dtype
         self.adapter = lora.Adapter()
-        self.pixels, self.training = self.size**2, False  # what the denoiser must leave memory for when it loads
-        self.vae_file: Path | None = None  # a fine-tuned VAE, to use in place of the checkpoint's
-
-    def blank(self, part: Part) -> Any:
-        return checkpoint.blank(part.network, checkpoint.to_config(part.config, self.source.config(part.folder)))
-
-    def read(self, part: Part) -> Any:
-        """The network, on its memory-mapped file."""
-        return checkpoint.fill(self.blank(part), self.source.tensors(part.folder, part.stem), part.layout)
-
-    def load(self, part: Part, dtype: torch.dtype) -> Any:
-        return self.prepare(self.read(part), part, dtype)
-
-    def prepare(self, network: nn.Module, part: Part, dtype: torch.dtype) -> Any:
-        """Give a network its share of the LoRA, and put it where it will run."""
-        if not self.adapter.conditional:
-            merge_as = dtype if devices.can_copy(network, dtype) else None  # merging copies each weight
-            lora.apply(network, self.adapter.updates.get(part.folder, {}), merge_as)
-        # In sampling, FLUX's modulation runs once for a picture, so it need not stay on a GPU.
-        seldom = getattr(network, "modulation", None) if self.device.type != "cpu" and not self.training else None
-        reserve = (6 if self.training else 2) * devices.GB + 7000 * self.pixels  # an estimate, on the safe side
-        devices.place(network, self.device, dtype, reserve, seldom)
-        return network
-
-    def lora_targets(self) -> dict[str, tuple[nn.Module, list[layouts.Layout]]]:
-        """The networks that a LoRA file may adapt, and the names that it may use."""
-        return {part.folder: (self.blank(part), [part.layout]) for part in (self.part, CLIP)}
-
-    @cached_property
-    def vae(self) -> vae.VAE:
-        """Always float32: in bfloat16 its output has too few levels, and shadows band (D.10)."""
-        if self.vae_file:
-            network = checkpoint.fill(self.blank(self.vae_part), checkpoint.read(self.vae_file)[0], VAE.layout)
-        else:
-            network = self.read(self.vae_part)
-        return network.to(self.device, torch.float32)
-
-    @cached_property
-    def denoiser(self) -> Any:
-        return self.load(self.part, self.dtype)
-
-    def clip(self) -> Callable[[str], Text]:
-        split = tokenizer.CLIPTokenizer(
-            self.source.file("tokenizer/vocab.json"), self.source.file("tokenizer/merges.txt")
-        )
-        encoder = self.load(CLIP, torch.float32)
-        length = encoder.config.max_position_embeddings
-        return lambda prompt: Text(*encoder(torch.tensor([split(prompt, length)], device=self.device)))
+        self.workload = devices.Workload(self.size**2)  # what a network must leave memory for when it loads
 
     def encode_text(self, prompts: Iterable[str]) -> Iterator[Text]:
         """The encoders live only as long as this iterator."""
-        return map(self.clip(), prompts)
+        raise NotImplementedError
+
+    def run(self, z: Tensor, text: Text, condition: Tensor | None, steps: int, guidance: float, solver: str) -> Tensor:
+        """The solver's loop, which `sample` calls with the defaults filled in."""
+        raise NotImplementedError
+
+    def loss(self, x0: Tensor, noise: Tensor, u: Tensor, text: Text, condition: Tensor | None) -> Tensor:
+        """One loss for each picture. `u` is (B,) uniform random numbers, which each model turns into its own times."""
+        raise NotImplementedError
+
+    def sample(self, noise: Tensor, text: Text, condition: Tensor | None, options: Options) -> Tensor:
+        """From (1, C, H, W) noise to a latent."""
+        self.workload = self.workload._replace(pixels=noise[0, 0].numel() * self.vae.config.stride**2)
+        guidance = self.guidance if options.guidance is None else options.guidance
+        return self.run(noise, text, condition, options.steps or 30, guidance, options.solver)
+
+    @property
+    def cell(self) -> int:
+        """The pixels along the side of one token. A picture's sides must be multiples of it."""
+        return self.vae.config.stride * self.patch
+
+    @cached_property
+    def vae(self) -> vae.VAE:
+        """Always float32: in bfloat16 its output has too few levels, and shadows band (Sec. D.10)."""
+        return self.read(parts.VAE).to(self.device, torch.float32)
+
+    def replace_vae(self, file: Path) -> None:
+        """Use a fine-tuned VAE in place of the checkpoint's."""
+        network = checkpoint.fill(parts.VAE.blank(self.source), checkpoint.read(file)[0], parts.VAE.layout)
+        self.vae = network.to(self.device, torch.float32)
+
+    @cached_property
+    def denoiser(self) -> Any:
+        return self.load(self.denoiser_part, self.dtype)
 
     @cached_property
     def no_prompt(self) -> Text:
         return next(self.encode_text([""]))
 
-    def sample(
-        self, noise: Tensor, text: Text, condition: Tensor | None, steps: int, guidance: float, solver: str, tick: Tick
-    ) -> Tensor:
-        """From (1, C, H, W) noise to a latent."""
-        raise NotImplementedError
+    def clip_encoder(self) -> Callable[[str], Text]:
+        vocabulary, merges = self.source.file("tokenizer/vocab.json"), self.source.file("tokenizer/merges.txt")
+        tokenize, encoder = tokenizer.CLIPTokenizer(vocabulary, merges), self.load(parts.CLIP, torch.float32)
+        length = encoder.config.max_position_embeddings
+        return lambda prompt: Text(*encoder(torch.tensor([tokenize(prompt, length)], device=self.device)))
 
-    def loss(self, x0: Tensor, noise: Tensor, u: Tensor, text: Text, condition: Tensor | None) -> Tensor:
-        """One loss for each picture. `u` is uniform in (0, 1), and each model makes its training times of it."""
-        raise NotImplementedError
+    def read(self, part: Part) -> Any:
+        return part.read(self.source)
+
+    def load(self, part: Part, dtype: torch.dtype) -> Any:
+        return self.prepare(self.read(part), part.folder, dtype)
+
+    def prepare(self, network: nn.Module, name: str, dtype: torch.dtype) -> Any:
+        """Give a network its share of the LoRA, and put it where it will run."""
+        if not self.adapter.conditional:
+            merge_as = dtype if devices.can_copy(network, dtype) else None  # merging copies each weight
+            lora.apply(network, self.adapter.updates.get(name, {}), merge_as)
+        # In sampling, FLUX's modulation runs once for a picture, so it need not take up a GPU's memory.
+        on_demand = getattr(network, "modulation", None) if self.device.type != "cpu" else None
+        devices.place(network, self.device, dtype, self.workload.reserve, None if self.workload.training else on_demand)
+        return network
+
+    def lora_targets(self) -> dict[str, tuple[nn.Module, list[layouts.Layout]]]:
+        """The networks that a LoRA file may adapt, and the names that it may use for their layers."""
+        return {part.folder: (part.blank(self.source), [part.layout]) for part in (self.denoiser_part, parts.CLIP)}
 
 
 class Flux(Backbone):
-    home, part, patch = "black-forest-labs/FLUX.1-dev", TRANSFORMER, 2
+    home, lora_home = "black-forest-labs/FLUX.1-dev", "x2hdr/HDR"
     tasks = ("text", "raw", "ldr")
-    lora_layers = r"^(double_blocks|single_blocks|modulation\.(text|image|single))\."
-    condition_layers = r"(image|single_blocks\.\d+)\.qkv|image\.out"
+    denoiser_part = parts.TRANSFORMER
+    lora_layers = r"^(double_blocks|single_blocks|modulation\.(text|image|single))\."  # all layers of all blocks
+    condition_layers = r"(image|single_blocks\.\d+)\.qkv|image\.out"  # for a RAW or LDR LoRA, only attention
+    size, patch = 512, 2
+    guidance = 3.5  # FLUX.1-dev was trained to imitate guidance: the number is an input, and one pass does
 
     def __init__(self, weights: str | None, device: torch.device, dtype: torch.dtype) -> None:
         self.single_file = Path(weights) if weights and weights.endswith(".safetensors") else None
@@ -147,82 +140,79 @@ class Flux(Backbone):
             weights = str(self.single_file.parent) if (self.single_file.parent / "vae").is_dir() else None
         super().__init__(weights, device, dtype)
 
-    def read(self, part: Part) -> Any:
-        if part is not TRANSFORMER or not self.single_file:
-            return super().read(part)
-        tensors = {k.removeprefix("model.diffusion_model."): v for k, v in checkpoint.read(self.single_file)[0].items()}
-        return checkpoint.fill(self.blank(part), tensors, layouts.FLUX_SINGLE_FILE)
+    def encode_text(self, prompts: Iterable[str]) -> Iterator[Text]:
+        clip, tokenize = self.clip_encoder(), tokenizer.T5Tokenizer(self.source.file("tokenizer_2/tokenizer.json"))
+        t5 = self.load(parts.T5, torch.bfloat16 if self.dtype == torch.float16 else self.dtype)  # it overflows float16
+        for prompt in prompts:
+            yield Text(t5(torch.tensor([tokenize(prompt)], device=self.device)), clip(prompt).pooled)
 
-    def lora_targets(self) -> dict[str, tuple[nn.Module, list[layouts.Layout]]]:
-        targets = super().lora_targets()
-        targets[self.part.folder][1].extend([layouts.FLUX_SINGLE_FILE, layouts.EASYCONTROL])
-        return targets
+    def velocity(
+        self, text: Text, condition: Tensor | None, guidance: float, times: list[float] | None = None
+    ) -> diffusion.Denoiser:
+        """The paper's v(z, t, c_p, c_RAW), as a function of z and t. A solver may name its `times` ahead."""
+        network = self.denoiser
+        tokens, pooled = (x.to(self.device, self.dtype) for x in text)
+        tokens = network.text_in(tokens)
+
+        def modulations_at(t: Tensor) -> list[Tensor]:
+            return network.modulation(t, guidance, pooled)
+
+        modulations = tabulated(modulations_at, times, self.device) if times else modulations_at
+        memory = None
+        if condition is not None:  # it holds no noise, so its time is 0
+            memory = self.condition_reader.remember(condition, modulations(condition.new_zeros(len(condition))))
+        return lambda z, t: network(z, tokens, modulations(t), memory)
+
+    def run(self, z: Tensor, text: Text, condition: Tensor | None, steps: int, guidance: float, solver: str) -> Tensor:
+        times = diffusion.flow_times(steps, self.mu(z))
+        return diffusion.SOLVERS[solver](self.velocity(text, condition, guidance, times), z, times)
+
+    def loss(self, x0: Tensor, noise: Tensor, u: Tensor, text: Text, condition: Tensor | None) -> Tensor:
+        if condition is None:  # the sigmoid of a Gaussian number, which favours the middle of the path
+            gaussian = 2**0.5 * torch.erfinv(2 * u - 1)
+            t = diffusion.shift_time(torch.sigmoid(gaussian), self.mu(x0))
+        else:  # any of 0.001, 0.002, ... 1
+            t = (1000 * u).ceil() / 1000
+        return diffusion.flow_loss(self.velocity(text, condition, guidance=1.0), x0, noise, t)
+
+    def mu(self, latent: Tensor) -> float:
+        """How far FLUX shifts its times towards noise: from 0.5 at 256 image tokens to 1.15 at 4096."""
+        tokens = latent[0, 0].numel() / self.patch**2
+        return 0.5 + 0.65 * (tokens - 256) / (4096 - 256)
 
     @cached_property
     def condition_reader(self) -> flux_model.Flux:
-        """The denoiser again, with the LoRA that acts on condition tokens only."""
-        return lora.apply(lora.twin(self.denoiser), self.adapter.updates.get(self.part.folder, {}))
+        """The denoiser again, with the LoRA that acts on the condition's tokens only."""
+        return lora.apply(lora.twin(self.denoiser), self.adapter.updates.get("transformer", {}))
 
-    def encode_text(self, prompts: Iterable[str]) -> Iterator[Text]:
-        clip, split = self.clip(), tokenizer.T5Tokenizer(self.source.file("tokenizer_2/tokenizer.json"))
-        t5 = self.load(T5, torch.bfloat16 if self.dtype == torch.float16 else self.dtype)  # T5 overflows float16
-        for prompt in prompts:
-            yield Text(t5(torch.tensor([split(prompt)], device=self.device)), clip(prompt).pooled)
+    def read(self, part: Part) -> Any:
+        if part is not parts.TRANSFORMER or not self.single_file:
+            return super().read(part)
+        tensors = {k.removeprefix("model.diffusion_model."): v for k, v in checkpoint.read(self.single_file)[0].items()}
+        return checkpoint.fill(part.blank(self.source), tensors, layouts.FLUX_SINGLE_FILE)
 
-    def mu(self, latent: Tensor) -> float:
-        """The shift of the times: from 0.5 at 256 image tokens to 1.15 at 4096."""
-        return 0.5 + 0.65 * (latent[0, 0].numel() / 4 - 256) / 3840
+    def lora_targets(self) -> dict[str, tuple[nn.Module, list[layouts.Layout]]]:
+        names = [layouts.FLUX, layouts.FLUX_SINGLE_FILE, layouts.EASYCONTROL]
+        return super().lora_targets() | {"transformer": (parts.TRANSFORMER.blank(self.source), names)}
 
-    def bind(self, text: Text, condition: Tensor | None, guidance: float, times: Tensor) -> diffusion.Denoiser:
-        """The velocity for this text and condition, with all that does not depend on z worked out ahead.
 
-        That includes the modulations of every row of (steps, B) `times`. So the result must be called once for each
-        row, in order: it takes the next row's modulations, and does not look at its argument t.
-        """
-        network, (steps, batch) = self.denoiser, times.shape
-        tokens, pooled = (x.to(self.device, self.dtype) for x in text)
-        tokens, memory = network.text_in(tokens), None
-        if condition is not None:  # one more row, at time 0, since the condition holds no noise
-            times = torch.cat([times, torch.zeros_like(times[:1])])
-        modulations = network.modulation(times.flatten(), guidance, pooled.repeat(len(times), 1))
-        by_step = [list(step) for step in zip(*(m.split(batch) for m in modulations), strict=True)]
-        if condition is not None:
-            memory = self.condition_reader.remember(condition, by_step[steps])
-        remaining = iter(by_step)
-        return lambda z, t: network(z, tokens, next(remaining), memory)
+Modulations = Callable[[Tensor], list[Tensor]]
 
-    def sample(
-        self, noise: Tensor, text: Text, condition: Tensor | None, steps: int, guidance: float, solver: str, tick: Tick
-    ) -> Tensor:
-        times = diffusion.flow_times(steps, self.mu(noise))
-        velocity = self.bind(text, condition, guidance, noise.new_tensor(times[:-1])[:, None])
-        return diffusion.SOLVERS[solver](ticking(velocity, tick), noise, times)
 
-    def loss(self, x0: Tensor, noise: Tensor, u: Tensor, text: Text, condition: Tensor | None) -> Tensor:
-        if condition is None:  # logit-normal, which favours the middle of the path
-            t = diffusion.shift_time(torch.sigmoid(2**0.5 * torch.erfinv(2 * u - 1)), self.mu(x0))
-        else:
-            t = (1000 * u).ceil() / 1000
-        return diffusion.flow_loss(self.bind(text, condition, 1.0, t[None]), x0, noise, t)
+def tabulated(modulations: Modulations, times: list[float], device: torch.device) -> Modulations:
+    """An exact speed-up for one picture: the modulations of all its times in one pass, and then a look-up."""
+    table = modulations(torch.tensor(times, device=device))
+    return lambda t: [rows[times.index(float(t)), None] for rows in table]
 
 
 class Nano(Flux):
-    """FLUX's transformer at a 2,500th of its size. It has no guidance input, so it is guided as SD-1.5 is."""
+    """FLUX's transformer at a 2,500th of its size, with a bag of words for a text encoder."""
 
-    home, size, guidance = str(ASSETS / "nano"), 64, 2.0
-
-    def bind(self, text: Text, condition: Tensor | None, guidance: float, times: Tensor) -> diffusion.Denoiser:
-        prompted = super().bind(text, condition, guidance, times)
-        if guidance == 1 or not text.pooled.any():
-            return prompted
-        unprompted = super().bind(self.no_prompt, condition, guidance, times)
-        return lambda z, t: diffusion.guide(unprompted(z, t), prompted(z, t), guidance)
-
-    def lora_targets(self) -> dict[str, tuple[nn.Module, list[layouts.Layout]]]:
-        return {self.part.folder: (self.blank(self.part), [layouts.FLUX, layouts.EASYCONTROL])}
+    home = lora_home = str(ASSETS / "nano")
+    size, guidance = 64, 2.0
 
     def encode_text(self, prompts: Iterable[str]) -> Iterator[Text]:
-        encoder, unknown = self.load(WORDS, torch.float32), set()
+        encoder, unknown = self.load(parts.WORDS, torch.float32), set()
         vocabulary = encoder.config.vocabulary
         for prompt in prompts:
             unknown |= set(tokenizer.words(prompt)) - set(vocabulary)
@@ -231,10 +221,31 @@ class Nano(Flux):
         if unknown:
             print(f"nano ignores: {', '.join(sorted(unknown))}. It knows: {', '.join(vocabulary)}.", file=sys.stderr)
 
+    def velocity(
+        self, text: Text, condition: Tensor | None, guidance: float, times: list[float] | None = None
+    ) -> diffusion.Denoiser:
+        """It has no guidance input, so it takes two passes, as SD-1.5 does."""
+        prompted = super().velocity(text, condition, guidance, times)
+        if guidance == 1 or not text.pooled.any():  # a prompt with no known word has nothing to guide towards
+            return prompted
+        unprompted = super().velocity(self.no_prompt, condition, guidance, times)
+        return lambda z, t: diffusion.guide(unprompted(z, t), prompted(z, t), guidance)
+
+    def lora_targets(self) -> dict[str, tuple[nn.Module, list[layouts.Layout]]]:
+        return {"transformer": (parts.TRANSFORMER.blank(self.source), [layouts.FLUX, layouts.EASYCONTROL])}
+
 
 class SD15(Backbone):
-    home, part, guidance = "stable-diffusion-v1-5/stable-diffusion-v1-5", UNET, 7.5
+    """Sec. D.5. It is a DDPM: its times are whole timesteps from 0 to 999, and its solver is always DDIM."""
+
+    home = "stable-diffusion-v1-5/stable-diffusion-v1-5"
+    tasks = ("text",)
+    denoiser_part = parts.UNET
     lora_layers = r"\.attentions\."
+    size, patch, guidance = 512, 1, 7.5
+
+    def encode_text(self, prompts: Iterable[str]) -> Iterator[Text]:
+        return map(self.clip_encoder(), prompts)
 
     @cached_property
     def alpha_bar(self) -> Tensor:
@@ -243,9 +254,7 @@ class SD15(Backbone):
             raise ValueError(f"{self.source.location} does not have SD-1.5's noise schedule and objective")
         return diffusion.scaled_linear_schedule(config["beta_start"], config["beta_end"], config["num_train_timesteps"])
 
-    def sample(
-        self, noise: Tensor, text: Text, condition: Tensor | None, steps: int, guidance: float, solver: str, tick: Tick
-    ) -> Tensor:
+    def run(self, z: Tensor, text: Text, condition: Tensor | None, steps: int, guidance: float, solver: str) -> Tensor:
         both = torch.cat([self.no_prompt.tokens, text.tokens.to(self.device)]).to(self.dtype)
 
         def predict_noise(z: Tensor, t: Tensor) -> Tensor:
@@ -253,24 +262,16 @@ class SD15(Backbone):
             return diffusion.guide(unconditional, conditional, guidance)
 
         count = len(self.alpha_bar)
-        timesteps = [min(count // steps * i + 1, count - 1) for i in reversed(range(steps))]
+        timesteps = [min(count // steps * i + 1, count - 1) for i in reversed(range(steps))]  # 958, 925, ... 1 for 30
         alpha_bars = self.alpha_bar[[*timesteps, 0]].tolist()
-        return diffusion.ddim(ticking(predict_noise, tick), noise, [float(t) for t in timesteps], alpha_bars)
+        return diffusion.ddim(predict_noise, z, [float(t) for t in timesteps], alpha_bars)
 
     def loss(self, x0: Tensor, noise: Tensor, u: Tensor, text: Text, condition: Tensor | None) -> Tensor:
-        timestep, tokens = (u * len(self.alpha_bar)).long(), text.tokens.to(self.dtype)
-        return diffusion.noise_loss(
-            lambda z, t: self.denoiser(z, t, tokens), x0, noise, timestep, self.alpha_bar.to(x0)[timestep]
-        )
+        def predict_noise(z: Tensor, t: Tensor) -> Tensor:
+            return self.denoiser(z, t, text.tokens.to(self.dtype))
 
-
-def ticking(denoiser: diffusion.Denoiser, tick: Tick) -> diffusion.Denoiser:
-    def step(z: Tensor, t: Tensor) -> Tensor:
-        result = denoiser(z, t)
-        tick()
-        return result
-
-    return step
+        timestep = (u * len(self.alpha_bar)).long()
+        return diffusion.noise_loss(predict_noise, x0, noise, timestep, self.alpha_bar.to(x0)[timestep])
 
 
 BACKBONES: dict[str, type[Backbone]] = {"flux": Flux, "sd15": SD15, "nano": Nano}

@@ -1,9 +1,9 @@
-"""Merge a bracket of RAW files into one HDR picture, to train on (section D.1).
+"""Merge a bracket, the same scene shot at several shutter speeds, into one HDR picture to train on (Sec. D.1).
 
 Shutter speeds in files are nominal and hands shake, so each frame's shift and exposure are measured against the next
 darker one. Each frame then counts, wherever it did not clip, in inverse proportion to its noise's variance.
 
-    python train.py --task raw --data my_brackets/             # one subfolder for each scene
+    python train.py --task raw --data my_brackets/    # needs your own RAW files, one subfolder for each scene
 """
 
 from dataclasses import replace
@@ -30,7 +30,8 @@ def usable(frame: Capture) -> Tensor:
 def exposure_ratio(dark: Capture, bright: Capture) -> float:
     """A ratio of sums, which noise does not bias, over the brightest pixels that both frames measured."""
     both = (usable(dark) * usable(bright) == 1)[0]
-    both &= -F.max_pool2d(-both[None].float(), 5, 1, 2)[0] > 0  # near clipping, noise would choose the pixels
+    near_clipping = F.max_pool2d((~both)[None].float(), 5, 1, 2)[0] > 0  # there, noise would choose the pixels
+    both &= ~near_clipping
     if both.sum() < 16:
         raise ValueError("two frames of the bracket have too few well-exposed pixels in common")
     a, b = dark.linear[1][both], bright.linear[1][both]
@@ -49,25 +50,20 @@ def find_shift(dark: Capture, bright: Capture) -> tuple[int, int]:
     return (y + height // 2) % height - height // 2, (x + width // 2) % width - width // 2
 
 
-def window(frame: Capture, top: int, left: int, height: int, width: int) -> Capture:
-    rows, columns = slice(top, top + height), slice(left, left + width)
-    return replace(frame, linear=frame.linear[:, rows, columns], clipped=frame.clipped[:, rows, columns])
-
-
 def align(frames: list[Capture]) -> list[Capture]:
     """Cut all frames to the part of the scene that they share."""
     shifts = torch.tensor([(0, 0), *(find_shift(a, b) for a, b in pairwise(frames))]).cumsum(0)
     corners = shifts.amax(0) - shifts
-    size = torch.tensor(frames[0].linear.shape[1:]) - corners.amax(0)
-    return [window(frame, *corner, *size.tolist()) for frame, corner in zip(frames, corners.tolist(), strict=True)]
+    height, width = (torch.tensor(frames[0].size) - corners.amax(0)).tolist()
+    windows = [(slice(top, top + height), slice(left, left + width)) for top, left in corners.tolist()]
+    return [frame.window(*window) for frame, window in zip(frames, windows, strict=True)]
 
 
 def rebalanced(frame: Capture, like: Capture) -> Capture:
     """Automatic white balance can change from frame to frame."""
     gains = like.balance / frame.balance
-    return replace(
-        like, linear=frame.linear * gains, clipped=frame.clipped, ceiling=frame.ceiling * gains, noise=frame.noise
-    )
+    linear, ceiling = frame.linear * gains, frame.ceiling * gains
+    return replace(like, linear=linear, ceiling=ceiling, clipped=frame.clipped, noise=frame.noise)
 
 
 @lru_cache(maxsize=1)
@@ -78,7 +74,8 @@ def merge(folder: Path) -> tuple[Tensor, list[Capture]]:
         raise ValueError("a bracket needs two or more RAW files of one size")
     frames = align([rebalanced(frame, frames[len(frames) // 2]) for frame in frames])
 
-    merged, variance, exposure = frames[0].linear.clamp(max=frames[0].ceiling.min()), None, 1.0
+    # A running mean, from the darkest frame up, with `variance` as the uncertainty of the mean so far.
+    merged, variance, exposure = frames[0].linear.clamp(max=frames[0].white), None, 1.0
     for dark, bright in pairwise(frames):
         # Both noises are judged at the estimate so far, since weights taken from noisy values favour the low ones.
         level = merged[1:2].clamp(min=0)

@@ -1,14 +1,19 @@
-"""Develop a RAW file without throwing anything away.
+"""Develop a RAW file without throwing anything away. `simulate.raw_file` does the reverse, and is the easier read.
 
-A sensor clips all its channels at the same raw value. White balance then multiplies red and blue by about 2,
-so they clip a stop above green. Ordinary developers cut all three at green's level to keep lamps white. We keep
-each channel's headroom and note which values clipped: the rest is evidence for the model.
+A RAW file holds one number a pixel, measured through a red, green or blue filter: the mosaic. To develop it is to
+subtract the black level, multiply each colour so that grey is grey (white balance), interpolate the two missing colours
+(demosaic), and convert the camera's primaries. The library LibRaw reads the formats and does the demosaicking.
+
+A pixel that gets too much light stops at a maximum: it clips. That is about the same raw value for all colours, but
+white balance multiplies red and blue by about 2, so they clip a stop above green. Ordinary developers cut all three at
+green's level to keep lamps white. We keep this headroom and note which values clipped, as evidence for the model.
 
     python -c "import camera, pathlib; print(camera.develop(pathlib.Path('x2hdr_assets/example.dng')).ceiling)"
 """
 
 import io
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -31,20 +36,50 @@ LINEAR: dict[str, Any] = {"gamma": (1, 1), "no_auto_bright": True, "output_bps":
 
 @dataclass
 class Capture:
-    """What a camera measured, upright and white-balanced, in its own RGB. 1.0 is sensor white, or a photo's white."""
+    """What a camera measured, upright and white-balanced, in its own RGB. 1.0 is sensor white, or a photo's white.
+
+    With a `balance` of (2.2, 1, 1.6), the `ceiling` is about (2.2, 1, 1.6) too, so red and blue can exceed 1.
+    The paper's models were trained at one fixed white balance, that for daylight; `daylight` leads to it from this one.
+    """
 
     linear: Tensor  # (3, H, W)
-    clipped: Tensor  # (3, H, W) float16: 0 where measured, 1 where only a lower bound, between at the edges
+    clipped: Tensor  # (3, H, W): 0 where measured, 1 where only a lower bound, between at the edges
     ceiling: Tensor = field(default_factory=lambda: torch.ones(3, 1, 1))  # where each channel clips
     matrix: Tensor = field(default_factory=lambda: torch.eye(3))  # from this RGB to Rec.709
     balance: Tensor = field(default_factory=lambda: torch.ones(3, 1, 1))  # the white-balance gains applied
-    daylight: Tensor | None = None  # further gains that would give the camera's fixed daylight balance
-    noise: tuple[float, float] | None = None  # before those gains, variance = noise[0] * value + noise[1]
+    daylight: Tensor | None = None  # (3, 1, 1) further gains
+    noise: tuple[float, float] | None = None  # the shot and read of denoise.py, before white balance
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.linear.shape[1], self.linear.shape[2]
+
+    @property
+    def white(self) -> float:
+        """The level at which the first channel clips."""
+        return float(self.ceiling.min())
+
+    def rec709(self) -> Tensor:
+        """All that was measured. Clipped lamps are magenta in it, since green stopped below red and blue."""
+        return rgb.transform(self.matrix, self.linear)
 
     def plain(self, gains: Tensor | None = None) -> Tensor:
         """Rec.709 as an ordinary developer gives it, with every channel cut where the first one clips."""
         linear, ceiling = (self.linear, self.ceiling) if gains is None else (self.linear * gains, self.ceiling * gains)
         return rgb.transform(self.matrix, linear.clamp(max=ceiling.min()))
+
+    def from_daylight(self, rec709: Tensor) -> Tensor:
+        """A picture at the daylight balance, as the paper's models draw it, to this capture's RGB and balance."""
+        linear = rgb.transform(self.matrix.inverse(), rec709)
+        return linear if self.daylight is None else linear / self.daylight
+
+    def shrunk(self, size: Sequence[int]) -> "Capture":
+        """At a model's working size, where `clipped` is the share of each pixel that clipped."""
+        clipped = torch.cat([rgb.resize(plane[None].float(), size) for plane in self.clipped])
+        return replace(self, linear=rgb.resize(self.linear, size), clipped=clipped.clamp(0, 1))
+
+    def window(self, rows: slice, columns: slice) -> "Capture":
+        return replace(self, linear=self.linear[:, rows, columns], clipped=self.clipped[:, rows, columns])
 
 
 def read(path: Path) -> Capture:
@@ -53,11 +88,13 @@ def read(path: Path) -> Capture:
 
 
 def from_linear(linear: Tensor) -> Capture:
-    """A channel clipped where its values pile up at a maximum near white or above, unless it is simply flat."""
+    """Such a file does not say what clipped. Clipping shows as a pile of equal values at a channel's maximum."""
     top = linear.amax((1, 2), keepdim=True)
     at_top = linear >= 0.999 * top
     pile, near = at_top.sum((1, 2), keepdim=True), (linear >= 0.99 * top).sum((1, 2), keepdim=True)
-    clips = (top >= 0.92) & (pile >= 4) & (2 * pile > near) & (pile < 0.95 * linear[0].numel())
+    is_pile = (pile >= 4) & (2 * pile > near)  # not a lone pixel, and not the top of a smooth slope
+    is_flat = pile >= 0.95 * linear[0].numel()
+    clips = is_pile & ~is_flat & (top >= 0.92)
     ceiling = torch.where(clips, top, top.max().clamp(min=1))
     return Capture(linear, (at_top & clips).half(), ceiling, noise=estimate_noise(linear[1, ::2, ::2]))
 
@@ -79,12 +116,9 @@ def develop(source: Path | bytes) -> Capture:
         try:
             with files.muted() as complaints:
                 raw.unpack()
-                if complaints.tell():  # LibRaw carries on past corrupt data, and would give a scrambled picture
-                    raise rawpy.LibRawDataError
-            # Some of its decoders repeat the last row when a file ends early. A real sensor's rows never repeat.
-            end = raw.raw_image_visible[-4:]
-            repeats = (end == end[0]).all() and end.min() < raw.white_level / 2  # unless they all clipped
-            if repeats and isinstance(source, Path) and source.suffix.lower() != ".dng":  # DNGs may be synthetic
+                complained = complaints.tell() > 0  # LibRaw carries on past corrupt data, and scrambles the picture
+            may_be_synthetic = isinstance(source, bytes) or source.suffix.lower() == ".dng"
+            if complained or (ends_early(raw) and not may_be_synthetic):
                 raise rawpy.LibRawDataError
             return develop_open(raw)
         except rawpy.LibRawFileUnsupportedError as error:
@@ -93,21 +127,31 @@ def develop(source: Path | bytes) -> Capture:
             raise ValueError("the RAW data are damaged or cut off") from error
 
 
+def ends_early(raw: rawpy.RawPy) -> bool:
+    """Some decoders repeat the last row of a cut-off file. A real sensor's rows never repeat, unless all clipped."""
+    end = raw.raw_image_visible[-4:]
+    return bool((end == end[0]).all() and end.min() < raw.white_level / 2)
+
+
 def develop_open(raw: rawpy.RawPy) -> Capture:
-    colours = raw.num_colors
+    colours = raw.num_colors  # 3, but for rare sensors of 1 or 4
+    green = 1 % colours
+
+    # The white balance as shot, scaled so that the smallest gain, usually green's, is 1.
     daylight = np.array(raw.daylight_whitebalance[:colours])
     daylight = daylight / daylight.min() if daylight.min() > 0 else np.ones(colours)
     as_shot = np.array(raw.camera_whitebalance[:colours])
     gains = as_shot / as_shot.min() if as_shot.min() > 0 else daylight
-    options = {**LINEAR, "user_wb": [*gains, *[gains[1 % colours]] * (4 - colours)]}
+    options = {**LINEAR, "user_wb": [*gains, *[gains[green]] * (4 - colours)]}  # LibRaw wants four: R, G, B, G
 
+    # Clipping and noise are judged on the mosaic, before interpolation smears them.
     samples, sites = sensor_samples(raw)
-    ceiling = saturation(samples, sites)
+    ceiling = clip_levels(samples, sites)
     hit = (samples >= 0.995 * ceiling[:, None, None].astype(np.float32)) & sites
-    period = 2 if raw.raw_pattern is None else len(raw.raw_pattern)
-    row, column = np.argwhere(sites[1 % colours, :period, :period])[0]
-    noise = estimate_noise(torch.from_numpy(samples[1 % len(samples), row::period, column::period]))
     clipped = upright(spread(hit, sites), raw.sizes.flip)
+    period = 2 if raw.raw_pattern is None else len(raw.raw_pattern)  # of the mosaic's pattern
+    row, column = np.argwhere(sites[green, :period, :period])[0]
+    noise = estimate_noise(torch.from_numpy(samples[green % len(samples), row::period, column::period]))
     del samples, sites, hit
 
     matrix = camera_matrix(raw)
@@ -119,15 +163,15 @@ def develop_open(raw: rawpy.RawPy) -> Capture:
 
     # "Ignore" balances before demosaicking, but scales the largest gain to 1 so that nothing more clips.
     pixels = raw.postprocess(output_color=rawpy.ColorSpace.raw, highlight_mode=rawpy.HighlightMode.Ignore, **options)
-    top, balance, sunlit = (torch.tensor(v).float().view(3, 1, 1) for v in (ceiling * gains, gains, daylight))
+    top, balance, daylight_balance = (torch.tensor(v).float().view(3, 1, 1) for v in (ceiling * gains, gains, daylight))
     linear = rgb.from_array(pixels).mul_(float(gains.max())).clamp_(max=top)
     if clipped.shape != linear.shape:  # LibRaw has stretched oblong pixels or turned a diagonal mosaic
         clipped = (linear >= 0.99 * top).half()
-    return Capture(linear, clipped, top, matrix, balance, sunlit / balance, noise)
+    return Capture(linear, clipped, top, matrix, balance, daylight_balance / balance, noise)
 
 
 def sensor_samples(raw: rawpy.RawPy) -> tuple[np.ndarray, np.ndarray]:
-    """Raw values with black at 0 and the declared white at 1, as (1 or C, H, W), and which colour each is."""
+    """Raw values with black at 0 and the declared white at 1, as (1 or C, H, W), and a mask of each colour."""
     values, black = raw.raw_image_visible, np.array(raw.black_level_per_channel, np.float32)
     if values.ndim == 3:  # already demosaicked: every pixel has every colour
         values, black = values.transpose(2, 0, 1)[: raw.num_colors], black[: raw.num_colors, None, None]
@@ -143,21 +187,23 @@ def sensor_samples(raw: rawpy.RawPy) -> tuple[np.ndarray, np.ndarray]:
     return samples, sites
 
 
-def saturation(samples: np.ndarray, sites: np.ndarray) -> np.ndarray:
+def clip_levels(samples: np.ndarray, sites: np.ndarray) -> np.ndarray:
     """Where each channel really clips. Many sensors stop short of the white level that their files declare.
 
-    Clipping piles values up at the top of the histogram. So does a flat, bright patch, but no values lead up to it.
+    Clipping piles values up at the top of the histogram. A flat, bright patch does too, but the bins just below it are
+    empty. So a pile counts if it is near the declared white, or if the histogram runs unbroken up to it.
     """
     levels, candidates = np.full(len(sites), np.nan), sites & (samples > 0.6)
     for c, values in enumerate(np.broadcast_to(samples, sites.shape)):
         bright = values[candidates[c]]
         counts, edges = np.histogram(bright.clip(max=1), bins=100, range=(0.6, 1))
-        filled = np.flatnonzero(counts >= 8 + values.size * 7e-7)  # a few hot pixels are no pile
+        filled = np.flatnonzero(counts >= 8 + values.size * 7e-7)  # a few faulty pixels are no pile
         if filled.size and (top := filled[-1]) >= 12:
             pile, below = counts[top - 1 : top + 1].sum(), counts[top - 12 : top - 2]
             if pile > 6 * below.mean() and (edges[top] > 0.92 or below.min() > 0):
                 levels[c] = min(1, np.median(bright[bright >= edges[top - 1]]))
-    return np.nan_to_num(levels, nan=np.nan_to_num(levels, nan=1).min())
+    lowest = np.nan_to_num(levels, nan=1).min()
+    return np.nan_to_num(levels, nan=lowest)  # a channel with no pile would clip where the others do
 
 
 def spread(hit: np.ndarray, sites: np.ndarray) -> Tensor:
@@ -197,27 +243,36 @@ def rec709_to_camera(xyz_to_camera: np.ndarray) -> Tensor:
 
 
 def estimate_noise(plane: Tensor) -> tuple[float, float] | None:
-    """Fit variance = shot * value + read to samples of one colour, from the flattest blocks at each brightness."""
+    """The (shot, read) of variance = shot * value + read, from samples of one colour. None if they do not tell."""
     if min(plane.shape) < 32:
         return None
     blocks = plane.unfold(0, 10, 8).unfold(1, 10, 8).flatten(0, 1)  # (N, 10, 10)
-    blocks = blocks[(blocks.amax((1, 2)) < 0.98 * plane.max()) & blocks.flatten(1).any(1)]
+    blocks = blocks[(blocks.amax((1, 2)) < 0.98 * plane.max()) & blocks.flatten(1).any(1)]  # not clipped, not all 0
     if len(blocks) < 8:
         return None
     # Second differences along both axes cancel slopes and straight edges, and multiply white noise's variance by 36.
     variance = blocks.diff(n=2, dim=1).diff(n=2, dim=2).square().mean((1, 2)) / 36
     mean = blocks.mean((1, 2)).clamp(min=0)
+
+    # Texture adds variance too, so at each brightness only the flattest fifth of the blocks is believed.
     groups = mean.argsort().chunk(min(24, len(blocks) // 4))
     level = torch.stack([mean[g].median() for g in groups]).double()
-    flattest = torch.stack([variance[g].quantile(0.2) for g in groups]).double() / 0.75  # pure noise gives 0.75
+    flattest = torch.stack([variance[g].quantile(0.2) for g in groups]).double()
+    return fit_noise(level, flattest / 0.75)  # on pure noise, that quantile is 0.75 of the true variance
 
-    # Texture only adds variance, so take the best line from below: points over it cost a quarter of points under it.
-    knees = torch.logspace(-5, -1.5, 36, dtype=torch.float64)[:, None]  # read / shot
-    log_shot = (flattest + 1e-14).log() - (level + knees).log()  # (knees, groups)
-    best = log_shot.quantile(0.2, dim=1, keepdim=True)
-    cost = torch.maximum(0.25 * (log_shot - best), best - log_shot).sum(1, keepdim=True)
-    k = cost.masked_fill(best.exp() > knees, torch.inf).argmin()  # no sensor reads to better than one electron
-    shot = float(best[k].exp())
-    if not 1e-7 < shot <= knees[k]:  # too little or too much for any camera: a drawing or a test pattern
+
+def fit_noise(level: Tensor, variance: Tensor) -> tuple[float, float] | None:
+    """Try each ratio of read to shot, fit shot to it, and keep the best pair.
+
+    What texture is left only adds variance, so the line is fitted from below: a point over it costs a quarter as much.
+    """
+    ratios = torch.logspace(-5, -1.5, 36, dtype=torch.float64)[:, None]
+    log_shots = (variance + 1e-14).log() - (level + ratios).log()  # (ratios, levels): the shot that each point implies
+    log_shot = log_shots.quantile(0.2, dim=1, keepdim=True)
+    cost = torch.maximum(0.25 * (log_shots - log_shot), log_shot - log_shots).sum(1, keepdim=True)
+    # shot is the value of one electron. No sensor reads to better than that, so read >= shot^2, or ratio >= shot.
+    best = cost.masked_fill(log_shot.exp() > ratios, torch.inf).argmin()
+    shot, ratio = float(log_shot[best].exp()), float(ratios[best])
+    if not 1e-7 < shot <= ratio:  # too little or too much for any camera: a drawing or a test pattern
         return None
-    return shot, max(shot * float(knees[k]), 1e-9)
+    return shot, max(shot * ratio, 1e-9)

@@ -22,7 +22,7 @@ import files
 import layouts
 
 FORMAT_VERSION = 1
-Model = TypeVar("Model", bound=nn.Module)
+Network = TypeVar("Network", bound=nn.Module)
 Config = TypeVar("Config")
 
 
@@ -39,9 +39,7 @@ def read(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
         with safetensors.safe_open(path, "pt") as file:
             tensors, header = {name: file.get_tensor(name) for name in file.offset_keys()}, file.metadata() or {}
     except safetensors.SafetensorError as error:
-        raise ValueError(
-            f"{path} is cut off or is no safetensors file: delete it and fetch it again ({error})"
-        ) from error
+        raise ValueError(f"{path} is cut off or is no safetensors file: delete and fetch it again ({error})") from error
     if int(header.get("x2hdr_format", 0)) > FORMAT_VERSION:
         raise ValueError(f"{path} was written by a newer X2HDR: upgrade to read it")
     return tensors, header
@@ -65,21 +63,15 @@ class Source:
         try:
             return Path(hf_hub_download(self.location, name))
         except errors.GatedRepoError as error:
-            page = f"https://huggingface.co/{self.location}"
-            raise PermissionError(
-                f"{self.location} is gated: accept its licence at {page}, then run `hf auth login`"
-            ) from error
+            advice = f"accept its licence at https://huggingface.co/{self.location}, then run `hf auth login`"
+            raise PermissionError(f"{self.location} is gated: {advice}") from error
         except errors.LocalEntryNotFoundError as error:
-            raise ConnectionError(
-                f"cannot download {self.location}: check the network, or give a local copy"
-            ) from error
+            raise ConnectionError(f"cannot download {self.location}: check the network, or use a local copy") from error
         except errors.EntryNotFoundError as error:
             raise FileNotFoundError(f"{self.location} has no {name}") from error
         except errors.HfHubHTTPError as error:
-            reason = f"HTTP {error.response.status_code}"
-            raise OSError(
-                f"the hub refused {self.location} ({reason}): check the name, or run `hf auth login`"
-            ) from error
+            advice = "check the name, or run `hf auth login`"
+            raise OSError(f"the hub refused {self.location} (HTTP {error.response.status_code}): {advice}") from error
         except OSError:
             raise
         except Exception as error:  # the hub's transports have error types of their own
@@ -117,7 +109,7 @@ class SkipInit(torch.overrides.TorchFunctionMode):
         return None if getattr(func, "__module__", "") == "torch.nn.init" else func(*args, **kwargs or {})
 
 
-def blank(kind: Callable[[Config], Model], config: Config) -> Model:
+def blank(kind: Callable[[Config], Network], config: Config) -> Network:
     with torch.device("meta"), SkipInit():
         return kind(config).requires_grad_(False)
 
@@ -129,7 +121,7 @@ def unstack(name: str, tensor: Tensor, rows: list[int]) -> tuple[Tensor, ...]:
     return (tensor.roll(len(tensor) // 2, 0) if name.startswith(layouts.SWAPPED) else tensor).split(rows)
 
 
-def fill(model: Model, tensors: Mapping[str, Tensor], layout: layouts.Layout) -> Model:
+def fill(model: Network, tensors: Mapping[str, Tensor], layout: layouts.Layout) -> Network:
     """Point a blank model at a file's tensors. A key that is missing, left over or of another shape is an error."""
     tensors = {layouts.rename(k, layouts.SPELLINGS): v for k, v in tensors.items() if not k.endswith(layouts.UNUSED)}
     wanted = model.state_dict()

@@ -1,9 +1,15 @@
-"""What the three commands share: a parser, and failures as one line and an exit status."""
+"""What the three commands share: a parser, and failures as one line and an exit status.
+
+An error that the user can mend is a ValueError or an OSError whose message says how. Anything else is a bug.
+
+    python -c "import cli; print(cli.explain(MemoryError()))"
+"""
 
 import argparse
 import io
 import math
 import os
+import shlex
 import sys
 from collections.abc import Callable
 
@@ -23,9 +29,10 @@ def positive(kind: Callable[[str], float]) -> Callable[[str], float]:
     return number
 
 
-def program(name: str) -> str:
-    """How this user would call one of the commands."""
-    return f"python {name}.py" if sys.argv[0].endswith(".py") else f"x2hdr-{name}"
+def command(name: str, *arguments: object) -> str:
+    """A line to paste, which calls one of the commands as this user does."""
+    program = f"python {name}.py" if sys.argv[0].endswith(".py") else f"x2hdr-{name}"
+    return f"{program} {shlex.join(map(str, arguments))}"
 
 
 def explain(error: Exception) -> str:
@@ -39,7 +46,21 @@ def explain(error: Exception) -> str:
     raise error
 
 
+class Failures:
+    """The inputs that failed, each told in one line as it happens, so that the others can go on."""
+
+    def __init__(self) -> None:
+        self.reasons: dict[str, str] = {}
+
+    def report(self, name: object, error: Exception) -> None:
+        from tqdm import tqdm  # prints above a progress bar
+
+        self.reasons[str(name)] = explain(error)
+        tqdm.write(f"error: {name}: {self.reasons[str(name)]}", file=sys.stderr)
+
+
 def guard(run: Callable[[argparse.Namespace], int], args: argparse.Namespace) -> int:
+    """Run a command, and turn its failure or Ctrl-C into a line and an exit status."""
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # read by torch on Linux: huge pages for large tensors
     if isinstance(sys.stdout, io.TextIOWrapper):  # a file name that the terminal cannot show must not stop the run
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -1,10 +1,11 @@
-"""Remove sensor noise at full size, with no camera profile.
+"""Remove a sensor's noise at full size, with no camera profile. This is a plain regression, and no diffusion.
 
-Photon noise grows with the signal: variance = shot * value + read. A square root (the generalised Anscombe
-transform) makes it 1 everywhere, for every camera and ISO, so one small network serves all. The network's correction is
-in those units too, so a picture with little noise can only be changed a little.
+A pixel counts photons, so its variance grows with its value ("shot" noise), and the electronics add a constant ("read"
+noise): variance = shot * value + read. A square root, the generalised Anscombe transform, makes that variance 1
+everywhere, for every camera and ISO, so one small network serves all. The network's correction is in those units too,
+so a picture with little noise can only be changed a little.
 
-    python sample.py --raw x2hdr_assets/example.dng            # compare with --no-denoise
+    python sample.py --raw x2hdr_assets/example.dng --no-denoise    # and again without the option
 """
 
 from collections.abc import Callable
@@ -22,7 +23,7 @@ TILE, MARGIN = 512, 32  # multiples of the network's stride, so that all tiles s
 
 
 def stabilise(raw: Tensor, shot: Tensor, read: Tensor) -> Tensor:
-    """Sensor values to units of their own noise, with black at 0."""
+    """To units of the noise: (2 / shot) (sqrt(shot * raw + read) - sqrt(read)), rearranged so that nothing cancels."""
     return 2 * raw / ((shot * raw + read).sqrt() + read.sqrt())
 
 
@@ -32,16 +33,17 @@ def unstabilise(sigmas: Tensor, shot: Tensor, read: Tensor) -> Tensor:
 
 def clean(network: UNet, sigmas: Tensor) -> Tensor:
     """(B, 3, H, W) in units of noise. The local mean is split off, since it can be hundreds of times the noise."""
-    mean = F.pad(sigmas / 25, (2, 2, 2, 2), mode="replicate")
-    for axis in (2, 3):  # a 5x5 box, several times faster as sums than as avg_pool2d
+    mean = F.pad(sigmas / 25, (2, 2, 2, 2), mode="replicate")  # of 5x5 pixels
+    for axis in (2, 3):  # several times faster as sums than as avg_pool2d
         mean = reduce(torch.add, (mean.narrow(axis, i, sigmas.shape[axis]) for i in range(5)))
     detail = sigmas - mean
     detail = detail * torch.rsqrt(4 + detail.abs() / 4)  # strong edges are compressed, noise is not
-    return sigmas + network(torch.cat([detail, mean.log1p() / 2 - 1], dim=1))
+    level = mean.log1p() / 2 - 1  # about -1 to 2
+    return sigmas + network(torch.cat([detail, level], dim=1))
 
 
 def in_tiles(function: Callable[[Tensor], Tensor], picture: Tensor, tile: int, margin: int) -> Tensor:
-    """Apply a local function to overlapping tiles, and keep the middle of each."""
+    """Apply a local function to overlapping tiles, and keep the middle of each. Being local, it needs no blending."""
     result = torch.empty_like(picture)
     for y, x in product(range(0, picture.shape[1], tile), range(0, picture.shape[2], tile)):
         top, left = min(y, margin), min(x, margin)

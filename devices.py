@@ -1,19 +1,25 @@
-"""Where a network runs, and how one that is too large for the device runs anyway. All of it is exact.
+"""Where a network runs, and how one that is too large for the device runs anyway.
 
 Weights that do not fit stay in their memory-mapped file, and each is fetched for the moment that its layer needs it.
-The network itself knows nothing of this.
+The network itself knows nothing of this, and its results are exactly the same.
 
     python -c "import devices; print(devices.choose(None, None))"
 """
 
 import gc
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import NamedTuple, TypeVar
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+T = TypeVar("T")
 GB = 2**30
-DTYPES = ("float32", "bfloat16", "float16")
 
 
 def choose(device: str | None, dtype: str | None) -> tuple[torch.device, torch.dtype]:
@@ -24,12 +30,20 @@ def choose(device: str | None, dtype: str | None) -> tuple[torch.device, torch.d
     if kind not in kinds or (index and not (index.isdecimal() and int(index) < max(1, torch.cuda.device_count()))):
         raise ValueError(f"there is no device {device} here: choose from {', '.join(kinds)}")
     if dtype is None:
-        cpu = torch.cpu.get_capabilities()
-        native = {"cpu": cpu.get("avx512_bf16") or cpu.get("amx_bf16"), "mps": True}
-        dtype = "bfloat16" if (torch.cuda.is_bf16_supported(False) if kind == "cuda" else native[kind]) else "float32"
+        dtype = "bfloat16" if has_bfloat16(kind) else "float32"
     if kind == "cuda":  # or "float32" convolutions would keep only 10 bits
         torch.backends.cudnn.allow_tf32 = dtype != "float32"
     return torch.device(device or kind), getattr(torch, dtype)
+
+
+def has_bfloat16(kind: str) -> bool:
+    if kind == "cpu":
+        return any(torch.cpu.get_capabilities().get(feature) for feature in ("avx512_bf16", "amx_bf16"))
+    return kind == "mps" or torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+def name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
@@ -37,8 +51,20 @@ def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
     return torch.autocast(device.type, dtype, enabled=dtype != torch.float32)
 
 
+class Workload(NamedTuple):
+    """What a network will be asked to do."""
+
+    pixels: int
+    training: bool = False
+
+    @property
+    def reserve(self) -> int:
+        """The bytes to leave free for activations and the VAE: an estimate, on the safe side."""
+        return (6 if self.training else 2) * GB + 7000 * self.pixels
+
+
 def room(device: torch.device, reserve: int = 0) -> int:
-    """The bytes that one network's weights may take, with `reserve` left for activations and the VAE."""
+    """The bytes that one network's weights may take, with `reserve` left free."""
     if device.type == "cuda":
         gc.collect()  # a text encoder that was let go may still hold its memory
         torch.cuda.empty_cache()
@@ -49,11 +75,13 @@ def room(device: torch.device, reserve: int = 0) -> int:
 
 
 def can_copy(network: nn.Module, dtype: torch.dtype) -> bool:
-    """Whether a second set of its weights fits in the host's memory."""
+    """Whether it is small enough to hold a second set of its weights in the host's memory."""
     return sum(p.numel() for p in network.parameters()) * dtype.itemsize <= room(torch.device("cpu"))
 
 
 class Fetch(nn.Module):
+    """A parametrization: torch calls it whenever the weight is read, and drops the copy after its use."""
+
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__()
         self.device, self.dtype = device, dtype
@@ -64,15 +92,56 @@ class Fetch(nn.Module):
 
 def place(network: nn.Module, device: torch.device, dtype: torch.dtype, reserve: int, leave: nn.Module | None) -> None:
     """Move weights to the device while they fit. The rest, and all those of `leave`, are fetched at each use."""
-    left, seldom = room(device, reserve), set(leave.modules()) if leave else set()
+    free = room(device, reserve)
+    left_behind = set(leave.modules()) if leave else set()
     for layer in list(network.modules()):
-        for name, weight in list(layer.named_parameters(recurse=False)):
+        for key, weight in list(layer.named_parameters(recurse=False)):
             size = weight.numel() * dtype.itemsize
             order = torch.channels_last if weight.ndim == 4 else torch.contiguous_format  # as the activations have it
             if (weight.device.type, weight.dtype) == (device.type, dtype) and weight.is_contiguous(memory_format=order):
                 continue
-            if size <= left and layer not in seldom:
-                setattr(layer, name, nn.Parameter(weight.to(device, dtype, memory_format=order), False))
-                left -= size
+            if size <= free and layer not in left_behind:
+                setattr(layer, key, nn.Parameter(weight.to(device, dtype, memory_format=order), requires_grad=False))
+                free -= size
             else:
-                parametrize.register_parametrization(layer, name, Fetch(device, dtype), unsafe=True)
+                parametrize.register_parametrization(layer, key, Fetch(device, dtype), unsafe=True)
+
+
+# Several processes. torchrun starts one for each GPU, and tells each its place through the environment.
+
+
+def process_count() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1))
+
+
+def process_number() -> int:
+    return int(os.environ["RANK"]) if process_count() > 1 else 0
+
+
+def my_share(items: list[T]) -> list[T]:
+    return items[process_number() :: process_count()]
+
+
+def for_this_process(device: torch.device) -> torch.device:
+    """Of several processes, each has a GPU of its own, or else they share the CPU."""
+    if process_count() == 1:
+        return device
+    return torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if device.type == "cuda" else "cpu")
+
+
+@contextmanager
+def process_group(device: torch.device) -> Iterator[None]:
+    """Inside it, the processes can exchange tensors. The long timeout lets one wait while another encodes data."""
+    if process_count() > 1:
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=2))
+    yield
+    if dist.is_initialized():
+        dist.barrier()
+        dist.destroy_process_group()
+
+
+def wait_for_all() -> None:
+    if dist.is_initialized():
+        dist.barrier()

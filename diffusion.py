@@ -1,13 +1,14 @@
 """Objectives and solvers, as functions of a denoiser. Nothing here knows a network.
 
-Flow matching draws a straight line from a picture x0 (at t = 0) to Gaussian noise (at t = 1), and trains a
-network to tell the line's direction from any point on it. To sample, start at noise and walk back.
-DDPM, which SD-1.5 and the second paper use, draws an arc instead and has the network name the noise.
+Flow matching draws a straight line from a picture x0 (at t = 0) to Gaussian noise (at t = 1). A network is shown a
+point z on the line and learns the line's direction, the velocity. Many lines pass through one z, so it learns their
+average, and following that average from pure noise bends gradually towards one picture. That is sampling.
 
-A denoiser is any function of (z, t): z has shape (B, C, H, W), t has shape (B,). Prompts and condition
-pictures are bound into it by the caller. Times, schedules and the solver's state are always float32.
+A denoiser is any function of (z, t): z has shape (B, C, H, W), t has shape (B,). Prompts and condition pictures are
+bound into it by the caller. Times, schedules and the solver's state are always float32. "Eq." is an equation of X2HDR
+(Wu et al.), and "Dalal Eq." one of the second paper, by Dalal et al., which turns photos into HDR with a DDPM.
 
-    python -c "import diffusion; print(diffusion.flow_times(8, mu=0.63))"
+    python -c "import diffusion; print(diffusion.flow_times(4), diffusion.flow_times(4, mu=1.15))"
 """
 
 import math
@@ -16,6 +17,7 @@ from itertools import pairwise
 
 import torch
 from torch import Tensor
+from tqdm import tqdm
 
 Denoiser = Callable[[Tensor, Tensor], Tensor]
 
@@ -25,10 +27,49 @@ def per_picture(values: Tensor) -> Tensor:
     return values.view(-1, 1, 1, 1)
 
 
+def steps_between(levels: list[float]) -> Iterable[tuple[float, float]]:
+    """Each level with the next. A progress bar appears if they take long."""
+    return tqdm(pairwise(levels), total=len(levels) - 1, unit="step", leave=False, disable=None, delay=0.5)
+
+
+# Flow matching: FLUX, nano and the shipped pixel models
+
+
 def flow_loss(velocity: Denoiser, x0: Tensor, noise: Tensor, t: Tensor) -> Tensor:
-    """Eq. 3, and Eq. 5 when `velocity` also sees a condition picture. One loss for each picture: (B,)."""
-    z = torch.lerp(x0, noise, per_picture(t))
+    """Eq. 3, Eq. 5: |v(z, t) - (noise - x0)|^2 for each picture, (B,). In Eq. 5, v also sees a RAW."""
+    z = torch.lerp(x0, noise, per_picture(t))  # (1 - t) x0 + t noise
     return (velocity(z, t) - (noise - x0)).square().mean((1, 2, 3))
+
+
+def euler(velocity: Denoiser, z: Tensor, times: list[float]) -> Tensor:
+    """Follow the flow from noise to a picture in straight steps. Times fall, so each step goes against the velocity."""
+    for t, t_next in steps_between(times):
+        z = z + (t_next - t) * velocity(z, z.new_full((len(z),), t))
+    return z
+
+
+def multistep(velocity: Denoiser, z: Tensor, times: list[float]) -> Tensor:
+    """Second order at Euler's cost (Adams-Bashforth): the previous velocity tells how the path is bending."""
+    v_last, t_last = None, 0.0
+    for t, t_next in steps_between(times):
+        v = velocity(z, z.new_full((len(z),), t))
+        bend = 0 if v_last is None else (v - v_last) / (t - t_last)
+        z = z + (t_next - t) * (v + bend * (t_next - t) / 2)  # the velocity expected half-way through the step
+        v_last, t_last = v, t
+    return z
+
+
+SOLVERS = {"euler": euler, "multistep": multistep}
+
+
+def flow_times(steps: int, mu: float = 0.0) -> list[float]:
+    """The steps + 1 times from 1 (noise) to 0 (picture). With mu = 0 they are evenly spaced."""
+    return [*shift_time(torch.linspace(1, 1 / steps, steps), mu).tolist(), 0.0]
+
+
+def shift_time(t: Tensor, mu: float) -> Tensor:
+    """Add `mu` to log(t / (1 - t)), which moves times towards noise. A large picture needs more noise to hide it."""
+    return math.exp(mu) / (math.exp(mu) + 1 / t - 1)  # sigmoid(logit(t) + mu)
 
 
 def velocity_from_clean(predict_x0: Denoiser) -> Denoiser:
@@ -36,64 +77,40 @@ def velocity_from_clean(predict_x0: Denoiser) -> Denoiser:
     return lambda z, t: (z - predict_x0(z, t)) / per_picture(t)
 
 
-def shift_time(t: Tensor, mu: float) -> Tensor:
-    """Move times towards noise by `mu` in log-odds. Large pictures need more noise to lose their layout."""
-    return math.exp(mu) / (math.exp(mu) + 1 / t - 1)
+def guide(unconditional: Tensor, conditional: Tensor, scale: float) -> Tensor:
+    """Dalal Eq. 3: classifier-free guidance. Predict without the prompt and with it, and exaggerate the difference."""
+    return unconditional + scale * (conditional - unconditional)
 
 
-def flow_times(steps: int, mu: float = 0.0) -> list[float]:
-    """The steps + 1 times from 1 (noise) to 0 (picture)."""
-    return [*shift_time(torch.linspace(1, 1 / steps, steps), mu).tolist(), 0.0]
-
-
-def euler(velocity: Denoiser, z: Tensor, times: Iterable[float]) -> Tensor:
-    """Follow the flow from noise to a picture in straight steps."""
-    for t, t_next in pairwise(times):
-        z = z + (t_next - t) * velocity(z, z.new_full((len(z),), t))
-    return z
-
-
-def multistep(velocity: Denoiser, z: Tensor, times: Iterable[float]) -> Tensor:
-    """Second order at Euler's cost (Adams-Bashforth): the previous velocity tells how the path is bending."""
-    previous = None
-    for t, t_next in pairwise(times):
-        v = velocity(z, z.new_full((len(z),), t))
-        bend = 0 if previous is None else (v - previous[0]) / (t - previous[1])
-        z, previous = z + (t_next - t) * (v + bend * (t_next - t) / 2), (v, t)
-    return z
-
-
-SOLVERS = {"euler": euler, "multistep": multistep}
+# DDPM, the older way: SD-1.5 and the second paper. It mixes picture and noise so that their variances sum to 1, and the
+# network predicts the noise. alpha_bar is the picture's share: near 1 at t = 0, and near 0 at the last time.
 
 
 def add_noise(x0: Tensor, noise: Tensor, alpha_bar: Tensor) -> Tensor:
-    """The second paper's Eq. 1. alpha_bar, one for each picture, is the share of the variance that is still picture."""
+    """Dalal Eq. 1: z = sqrt(alpha_bar) x0 + sqrt(1 - alpha_bar) noise, with one alpha_bar for each picture."""
     return per_picture(alpha_bar).sqrt() * x0 + per_picture(1 - alpha_bar).sqrt() * noise
 
 
 def remove_noise(z: Tensor, noise: Tensor, alpha_bar: Tensor) -> Tensor:
+    """`add_noise`, solved for x0."""
     return (z - per_picture(1 - alpha_bar).sqrt() * noise) / per_picture(alpha_bar).sqrt()
 
 
 def noise_loss(predict_noise: Denoiser, x0: Tensor, noise: Tensor, t: Tensor, alpha_bar: Tensor) -> Tensor:
-    """DDPM's objective. One loss for each picture: (B,)."""
+    """DDPM's objective, for each picture: (B,)."""
     return (predict_noise(add_noise(x0, noise, alpha_bar), t) - noise).square().mean((1, 2, 3))
 
 
 def scaled_linear_schedule(beta_start: float, beta_end: float, count: int) -> Tensor:
-    """Stable Diffusion's alpha_bar at each of `count` timesteps."""
-    return (1 - torch.linspace(beta_start**0.5, beta_end**0.5, count) ** 2).cumprod(0)
+    """Stable Diffusion's alpha_bar at each of `count` timesteps. beta is the share that one timestep turns to noise."""
+    betas = torch.linspace(beta_start**0.5, beta_end**0.5, count) ** 2
+    return (1 - betas).cumprod(0)
 
 
 def shifted_cosine_schedule(t: Tensor, size: int) -> Tensor:
-    """The second paper's Eq. 2, as alpha_bar: a picture of `size` pixels gets the noise that hides as much as at 64."""
+    """Dalal Eq. 2: the log signal-to-noise ratio, as alpha_bar. A picture wider than 64 pixels gets more noise."""
     log_snr = -2 * torch.tan(math.pi * t.clamp(1e-4, 1 - 1e-4) / 2).log() + 2 * math.log(64 / size)
-    return log_snr.sigmoid()
-
-
-def guide(unconditional: Tensor, conditional: Tensor, scale: float) -> Tensor:
-    """Classifier-free guidance: the second paper's Eq. 3, with the brackets that its print lacks."""
-    return unconditional + scale * (conditional - unconditional)
+    return log_snr.sigmoid()  # since the ratio is alpha_bar / (1 - alpha_bar)
 
 
 def ddim(
@@ -105,13 +122,14 @@ def ddim(
 ) -> Tensor:
     """At each time, guess the picture and noise it to the next level; `alpha_bars` has one more entry, for the end.
 
-    DDIM reuses the predicted noise. With a generator, part of it is drawn afresh, which is DDPM's own sampler.
+    DDIM reuses the predicted noise. With a generator, part of it is drawn afresh, which is DDPM's own sampler: the
+    fresh variance is that of the next z given this z and x0.
     """
-    for t, (now, then) in zip(times, pairwise(alpha_bars), strict=True):
+    for t, (alpha_bar, alpha_bar_next) in zip(times, steps_between(alpha_bars), strict=True):
         noise = predict_noise(z, z.new_full((len(z),), t))
-        x0 = remove_noise(z, noise, z.new_full((len(z),), now))
-        fresh = (1 - then) / (1 - now) * (1 - now / then) if generator else 0  # the variance drawn afresh
-        z = math.sqrt(then) * x0 + math.sqrt(max(0, 1 - then - fresh)) * noise
+        x0 = remove_noise(z, noise, z.new_full((len(z),), alpha_bar))
+        fresh_variance = (1 - alpha_bar_next) / (1 - alpha_bar) * (1 - alpha_bar / alpha_bar_next) if generator else 0
+        z = math.sqrt(alpha_bar_next) * x0 + math.sqrt(max(0, 1 - alpha_bar_next - fresh_variance)) * noise
         if generator:
-            z = z + math.sqrt(fresh) * torch.randn(z.shape, generator=generator).to(z)
+            z = z + math.sqrt(fresh_variance) * torch.randn(z.shape, generator=generator).to(z)
     return z

@@ -1,4 +1,9 @@
-"""Finding inputs, and writing outputs so that a crash or a full disk never leaves half a file."""
+"""Finding inputs, and writing outputs so that a crash or a full disk never leaves half a file.
+
+Renaming a file is atomic and writing one is not, so every output is written under another name first.
+
+    python -c "import files, pathlib; print(files.find(pathlib.Path('x2hdr_assets'), {'.dng', '.jpg'}))"
+"""
 
 import os
 import sys

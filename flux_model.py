@@ -2,12 +2,14 @@
 
 Each 2x2 patch of the latent is one token. In the double blocks, text and image tokens have separate weights but attend
 together; in the single blocks they share weights too. Time, guidance and the prompt's summary never become tokens:
-they shift, scale and gate every block ("modulation").
+they shift, scale and gate every block ("modulation"). The parts are called apart, so that each runs only when needed:
+velocity = flux(z, flux.text_in(tokens), flux.modulation(t, guidance, pooled)).
 
-A condition picture (Eq. 5) is more image tokens. They attend only to each other and always at time 0, so nothing about
-them changes between steps: `remember` runs them once, and later passes attend to their stored keys and values.
+A condition picture (Sec. 5) is more image tokens. They attend only to each other and always at time 0, so nothing
+about them changes between steps. `remember` runs them once, and later passes attend to their keys and values, as a
+language model does with its cache.
 
-    python sample.py --model nano --prompt "a forest"
+    python -c "import x2hdr; print(x2hdr.load('text', 'nano', lora='none').backbone.denoiser)"
 """
 
 from dataclasses import dataclass
@@ -47,6 +49,7 @@ def rotations(text_length: int, rows: int, columns: int, axes: tuple[int, ...], 
     """RoPE: for each token, unit complex numbers (N, head width / 2) whose angles grow with its row and column.
 
     Turning queries and keys by them makes their product depend on the tokens' distance. Text sits at (0, 0).
+    FLUX has a third axis before those two, which is always 0.
     """
     image = torch.cartesian_prod(*(torch.arange(n, device=device) for n in (1, rows, columns)))
     positions = torch.cat([image.new_zeros(text_length, 3), image]).float()
@@ -61,12 +64,14 @@ def rotate(x: Tensor, rope: Tensor) -> Tensor:
 
 
 def modulate(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
+    """shift + norm(x) * (1 + scale). Here and below, addcmul(a, b, c) is a + b * c in one pass."""
     return torch.addcmul(shift, F.layer_norm(x, x.shape[-1:], eps=1e-6), 1 + scale)
 
 
 def joint_attention(
     q: Tensor, k: Tensor, v: Tensor, rope: Tensor, memory: KeysValues | None
 ) -> tuple[Tensor, KeysValues]:
+    """The tokens attend to each other, and to a condition's `memory`. Also returns their own keys and values."""
     q, k = rotate(q, rope), rotate(k, rope)
     if memory is None:
         return attend(q, k, v), (k, v)
@@ -114,13 +119,15 @@ class DoubleBlock(nn.Module):
     def forward(
         self, x: Tensor, text_length: int, modulation: Tensor, rope: Tensor, memory: KeysValues | None
     ) -> tuple[Tensor, KeysValues]:
-        lengths = [text_length, x.shape[1] - text_length]
-        halves = list(zip((self.text, self.image), x.split(lengths, dim=1), modulation.chunk(2, dim=-1), strict=True))
-        qkv = [stream.before_attention(tokens, m) for stream, tokens, m in halves]
-        q, k, v = (torch.cat(pair, dim=2) for pair in zip(*qkv, strict=True))
-        attended, own = joint_attention(q, k, v, rope, memory)
-        shares = zip(halves, attended.split(lengths, dim=1), strict=True)
-        return torch.cat([stream.after_attention(tokens, a, m) for (stream, tokens, m), a in shares], dim=1), own
+        text, image = x[:, :text_length], x[:, text_length:]  # each (B, N, width)
+        text_modulation, image_modulation = modulation.chunk(2, dim=-1)
+        text_qkv = self.text.before_attention(text, text_modulation)
+        image_qkv = self.image.before_attention(image, image_modulation)
+        q, k, v = (torch.cat(pair, dim=2) for pair in zip(text_qkv, image_qkv, strict=True))  # (B, heads, all N, d)
+        attended, keys_values = joint_attention(q, k, v, rope, memory)
+        text = self.text.after_attention(text, attended[:, :text_length], text_modulation)
+        image = self.image.after_attention(image, attended[:, text_length:], image_modulation)
+        return torch.cat([text, image], dim=1), keys_values
 
 
 class SingleBlock(nn.Module):
@@ -138,9 +145,9 @@ class SingleBlock(nn.Module):
         shift, scale, gate = modulation.chunk(3, dim=-1)
         h = modulate(x, shift, scale)
         q, k, v = self.qkv(h)
-        attended, own = joint_attention(q, k, v, rope, memory)
+        attended, keys_values = joint_attention(q, k, v, rope, memory)
         hidden = F.gelu(self.mlp_in(h), approximate="tanh")
-        return torch.addcmul(x, gate, self.out(torch.cat([attended, hidden], dim=-1))), own
+        return torch.addcmul(x, gate, self.out(torch.cat([attended, hidden], dim=-1))), keys_values
 
 
 class Modulation(nn.Module):
@@ -159,13 +166,16 @@ class Modulation(nn.Module):
 
     def forward(self, t: Tensor, guidance: float, pooled: Tensor) -> list[Tensor]:
         """(B,) times and (B or 1, pooled width) to one (B, 1, n * width) for each block, and one for the last layer."""
-        vector = self.time(sinusoids(1000 * t, 256).to(pooled.dtype)) + self.pooled(pooled)
+
+        def waves(values: Tensor) -> Tensor:  # the frequencies were chosen for DDPM's timesteps, which go up to 1000
+            return sinusoids(values, 256).to(pooled.dtype)
+
+        vector = self.time(waves(1000 * t)) + self.pooled(pooled)
         if self.guidance is not None:
-            vector = vector + self.guidance(sinusoids(torch.full_like(t, 1000 * guidance), 256).to(pooled.dtype))
-        vector = F.silu(vector)[:, None]
-        double = [
-            torch.cat([text(vector), image(vector)], -1) for text, image in zip(self.text, self.image, strict=True)
-        ]
+            vector = vector + self.guidance(waves(torch.full_like(t, 1000 * guidance)))
+        vector = F.silu(vector)[:, None]  # (B, 1, width)
+        pairs = zip(self.text, self.image, strict=True)
+        double = [torch.cat([text(vector), image(vector)], dim=-1) for text, image in pairs]
         return [*double, *(layer(vector) for layer in self.single), self.last(vector)]
 
 
@@ -189,23 +199,28 @@ class Flux(nn.Module):
         memory: list[KeysValues] | None = None,
         record: list[KeysValues] | None = None,
     ) -> Tensor:
-        """The float32 velocity of a (B, C, H, W) latent. `text` is (B, N, width), already through `text_in`."""
+        """The float32 velocity of a (B, C, H, W) latent. `text` is (B or 1, N, width), from `text_in`.
+
+        Each block reads a condition's keys and values from `memory`, and appends its own to `record`.
+        """
         patches = F.pixel_unshuffle(latent, 2)  # (B, 4C, rows, columns)
         rows, columns, text_length = patches.shape[2], patches.shape[3], text.shape[1]
         rope = rotations(text_length, rows, columns, self.config.axes_dims_rope, latent.device)
-        x = torch.cat([text, self.image_in(to_tokens(patches).to(text.dtype))], dim=1)  # (B, N + rows * columns, width)
+        image = self.image_in(to_tokens(patches).to(text.dtype))  # (B, rows * columns, width)
+        x = torch.cat([text.expand(len(image), -1, -1), image], dim=1)
 
         for i, block in enumerate([*self.double_blocks, *self.single_blocks]):
             inputs = (x, text_length, modulations[i], rope, memory[i] if memory else None)
-            x, own = checkpoint(block, *inputs, use_reentrant=False) if self.recompute else block(*inputs)
+            x, keys_values = checkpoint(block, *inputs, use_reentrant=False) if self.recompute else block(*inputs)
             if record is not None:
-                record.append(own)
+                record.append(keys_values)
 
-        scale, shift = modulations[-1].chunk(2, dim=-1)
-        return F.pixel_shuffle(to_grid(self.image_out(modulate(x[:, text_length:], shift, scale)), rows), 2).float()
+        scale, shift = modulations[-1].chunk(2, dim=-1)  # the checkpoint has this one pair the other way round
+        tokens = self.image_out(modulate(x[:, text_length:], shift, scale))  # (B, rows * columns, 4C)
+        return F.pixel_shuffle(to_grid(tokens, rows), 2).float()
 
     def remember(self, condition: Tensor, modulations: list[Tensor]) -> list[KeysValues]:
-        """Each block's keys and values for a condition latent, run alone with the modulations of time 0."""
+        """Sec. 5: each block's keys and values for a condition latent, run alone with the modulations of time 0."""
         memory: list[KeysValues] = []
         no_text = modulations[0].new_zeros(len(condition), 0, self.config.width)
         self(condition, no_text, modulations, record=memory)

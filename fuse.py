@@ -17,43 +17,21 @@ from camera import Capture
 BAND = 2**20  # pixels fused at a time, which bounds the memory used
 
 
-def shrink(capture: Capture, size: tuple[int, int]) -> tuple[Tensor, Tensor]:
-    """The measurement at a model's working size, and the share of each of its values that clipped."""
-    clipped = torch.cat([rgb.resize(plane[None].float(), size) for plane in capture.clipped])
-    return rgb.resize(capture.linear, size), clipped.clamp(0, 1)
+def fuse(capture: Capture, guess: Tensor, small: Capture) -> Tensor:
+    """Full-size linear Rec.709.
 
-
-def fill(values: Tensor, weight: Tensor) -> Tensor:
-    """Keep `values` where `weight` is 1, and fill the holes smoothly from ever smaller copies (push-pull)."""
-    if max(values.shape[1:]) == 1:
-        return values * (weight > 0)
-    total, coarse_weight = (F.avg_pool2d(F.pad(x, (0, 1, 0, 1)), 2) for x in (values * weight, weight))
-    coarse = fill(total / coarse_weight.clamp(min=1e-12), (2 * coarse_weight).clamp(max=1))
-    return torch.lerp(rgb.resize(coarse, values.shape[1:], antialias=False), values, weight)
-
-
-def match(guess: Tensor, capture: Capture) -> Tensor:
-    """Give a model's picture the measurement's exposure and colour, judged from the unclipped pixels nearby."""
-    measured, clipped = shrink(capture, (guess.shape[1], guess.shape[2]))
-    bright = (measured / capture.ceiling).amax(0, keepdim=True).clamp(1e-3, 1)  # shadows say little about highlights
-    weight = (clipped == 0) * bright * 0.25  # well under 1, so that `fill` smooths the known gains too
-    if not weight.any():  # all clipped: the darkest part of the guess is put at the clip level
-        return guess * (capture.ceiling / guess.amin((1, 2), keepdim=True).clamp(min=1e-6))
-    stops = (measured.clamp(min=1e-4) / guess.clamp(min=1e-4 * float(guess.median()) + 1e-12)).log2()
-    typical = (stops * weight).sum() / weight.sum()
-    return guess * (typical + fill((stops - typical).clamp(-3, 3), weight)).exp2()
-
-
-def fuse(capture: Capture, guess: Tensor) -> Tensor:
-    """Full-size linear Rec.709. `guess` is in the capture's RGB, at any size and exposure."""
-    result = rgb.resize(match(guess.clamp(min=0), capture).clamp(min=1e-6), capture.linear.shape[1:], antialias=False)
-    rows = max(1, BAND // result.shape[2])
-    for out, measured, clipped in zip(
-        *(x.split(rows, 1) for x in (result, capture.linear, capture.clipped)), strict=True
-    ):
+    `guess` is in the capture's RGB, at any exposure and size, and `small` is the capture shrunk to that size.
+    """
+    matched = match(guess.clamp(min=0), small).clamp(min=1e-6)
+    result = rgb.resize(matched, capture.size, antialias=False)  # holds the enlarged guess, until a band is overwritten
+    height, width = capture.size
+    rows = max(1, BAND // width)
+    for top in range(0, height, rows):
+        band = slice(top, top + rows)
+        measured, clipped = capture.linear[:, band], capture.clipped[:, band]
         if clipped.any():
-            measured = restore(measured, clipped.float(), out, capture.ceiling)
-        out.copy_(rgb.transform(capture.matrix, measured))
+            measured = restore(measured, clipped.float(), result[:, band], capture.ceiling)
+        result[:, band] = rgb.transform(capture.matrix, measured)
     return result
 
 
@@ -68,3 +46,28 @@ def restore(measured: Tensor, clipped: Tensor, guess: Tensor, ceiling: Tensor) -
     detail = ((trust * measured).sum(0) + 0.05) / ((trust * guess).sum(0) + 0.05)
     at_least = torch.maximum(measured, clipped * ceiling)
     return torch.lerp(measured, torch.maximum(guess * detail, at_least), clipped)
+
+
+def match(guess: Tensor, small: Capture) -> Tensor:
+    """Give a model's picture the measurement's exposure and colour, judged from the unclipped pixels nearby.
+
+    That is one gain for the whole picture, and a smooth local gain of up to 3 stops, continued into what clipped.
+    """
+    bright = (small.linear / small.ceiling).amax(0, keepdim=True).clamp(1e-3, 1)  # shadows say little about highlights
+    weight = (small.clipped == 0) * bright * 0.25  # well under 1, so that `fill` smooths the known gains too
+    if not weight.any():  # all clipped: the darkest part of the guess is put at the clip level
+        return guess * (small.ceiling / guess.amin((1, 2), keepdim=True).clamp(min=1e-6))
+    near_black = 1e-4 * float(guess.median()) + 1e-12
+    stops = (small.linear.clamp(min=1e-4) / guess.clamp(min=near_black)).log2()  # the gain that each pixel asks for
+    overall = (stops * weight).sum() / weight.sum()
+    local = fill((stops - overall).clamp(-3, 3), weight)
+    return guess * (overall + local).exp2()
+
+
+def fill(values: Tensor, weight: Tensor) -> Tensor:
+    """Keep `values` where `weight` is 1, and fill the holes smoothly from ever smaller copies, in which they close."""
+    if max(values.shape[1:]) == 1:
+        return values * (weight > 0)
+    total, coarse_weight = (F.avg_pool2d(F.pad(x, (0, 1, 0, 1)), 2) for x in (values * weight, weight))
+    coarse = fill(total / coarse_weight.clamp(min=1e-12), (2 * coarse_weight).clamp(max=1))
+    return torch.lerp(rgb.resize(coarse, values.shape[1:], antialias=False), values, weight)

@@ -1,4 +1,4 @@
-"""Training scenes, straight from a folder of .exr or .hdr files (section D.1).
+"""Training scenes, straight from a folder of .exr or .hdr files (Sec. D.1).
 
 A hundred panoramas become endless training pictures by looking at each in a new direction every time. All
 chance comes from the generator passed in, so a sample can be made again from its seed alone.
@@ -9,9 +9,12 @@ chance comes from the generator passed in, so a sample can be made again from it
 import json
 import math
 import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
+from typing import Generic, TypeVar
 
 import numpy as np
 import torch
@@ -24,6 +27,8 @@ import files
 import hdr_io
 import prompts
 import rgb
+
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -44,80 +49,102 @@ def catalogue(data: Path, captions: Path | None = None) -> list[Scene]:
         raise FileNotFoundError(f"{data}: no such file or folder")
     if not data.is_dir():
         return read_metadata(data)
-    listed = [
-        scene
-        for path in ([captions] if captions else sorted(data.glob("metadata.json*")))
-        for scene in read_metadata(path)
-    ]
+    metadata = [captions] if captions else sorted(data.glob("metadata.json*"))
+    listed = [scene for path in metadata for scene in read_metadata(path)]
     if any(scene.source for scene in listed):
         return listed
-    by_name = {scene.path.stem: scene.captions for scene in listed}
+    listed_captions = {scene.path.stem: scene.captions for scene in listed}
     texts = {path.stem: path for path in files.find(data, {".txt"})}
-    paths = files.find(data, hdr_io.SUFFIXES)
-    paths += [folder for folder in sorted(data.iterdir()) if folder.is_dir() and files.find(folder, camera.SUFFIXES)]
-    names = [path.name if path.is_dir() else path.stem for path in paths]
-    return [
-        Scene(path, prompts.captions(files.read_text(texts[name])) if name in texts else by_name.get(name, ()))
-        for path, name in zip(paths, names, strict=True)
-    ]
+
+    def scene(path: Path, name: str) -> Scene:
+        if name in texts:
+            return Scene(path, prompts.captions(files.read_text(texts[name])))
+        return Scene(path, listed_captions.get(name, ()))
+
+    pictures = [scene(path, path.stem) for path in files.find(data, hdr_io.SUFFIXES)]
+    folders = [path for path in sorted(data.iterdir()) if path.is_dir() and files.find(path, camera.SUFFIXES)]
+    return pictures + [scene(folder, folder.name) for folder in folders]
 
 
 def read_metadata(path: Path) -> list[Scene]:
     """The authors' formats: one object of path -> captions, or one {source, target, caption} object on each line."""
     text = files.read_text(path)
 
+    def beside(name: str) -> Path:
+        return path.parent / name.replace("\\", "/")
+
     def scene(target: str, entry: dict) -> Scene:
-        values = (entry.get(key) or [] for key in ("caption", "caption_long"))
-        captions = [caption for value in values for caption in ([value] if isinstance(value, str) else value)]
-        source = path.parent / entry["source"].replace("\\", "/") if "source" in entry else None
-        return Scene(
-            path.parent / target.replace("\\", "/"),
-            tuple(c for text in captions for c in prompts.captions(text)),
-            source,
-        )
+        captions: list[str] = []
+        for key in ("caption", "caption_long"):  # each may be one text or a list
+            value = entry.get(key) or []
+            for caption in [value] if isinstance(value, str) else value:
+                captions += prompts.captions(caption)
+        return Scene(beside(target), tuple(captions), beside(entry["source"]) if "source" in entry else None)
 
     try:
         if path.suffix.lower() == ".jsonl":
-            return [scene(row["target"], row) for row in map(json.loads, filter(str.strip, text.split("\n")))]
+            rows = [json.loads(line) for line in text.split("\n") if line.strip()]
+            return [scene(row["target"], row) for row in rows]
         return [scene(target, entry) for target, entry in json.loads(text).items()]
     except (ValueError, KeyError, AttributeError, TypeError) as error:
         raise ValueError(f"{path} is not a .json or .jsonl metadata file: {error!r}") from error
 
 
-def is_held_out(index: int) -> bool:
-    """Every 12th scene is kept for validation."""
-    return index % 12 == 3
+@contextmanager
+def skip_if_bad(scene: Scene) -> Iterator[None]:
+    """One unreadable file must not stop a long run, so it is named and passed over."""
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        print(f"skipping {scene.path}: {error}", file=sys.stderr)
 
 
-def skip(scene: Scene, reason: object) -> None:
-    print(f"skipping {scene.path}: {reason}", file=sys.stderr)
+class Split(Generic[Item]):
+    """What comes from every 12th scene is held out of training, for validation."""
 
+    def __init__(self) -> None:
+        self.training: list[Item] = []
+        self.held_out: list[Item] = []
 
-def shrunk(linear: Tensor, pixels: int) -> Tensor:
-    return rgb.resize(linear, rgb.fit(linear.shape[1:], pixels)) if linear[0].numel() > pixels else linear
+    def add(self, scene_number: int, items: list[Item]) -> None:
+        (self.held_out if scene_number % 12 == 3 else self.training).extend(items)
+
+    def all(self) -> list[Item]:
+        return self.training + self.held_out
+
+    def pick(self, rng: np.random.Generator, held_out: bool) -> Item:
+        """With too few scenes for both sets, one set stands in for the other."""
+        items = (self.held_out if held_out else self.training) or self.all()
+        return items[rng.integers(len(items))]
 
 
 class Pool:
     """The readable scenes, shrunk to at most `pixels`, for recipes that cut a new picture at every use."""
 
     def __init__(self, data: Path, pixels: int) -> None:
-        self.load = lru_cache(max(1, 2**28 // pixels))(lambda scene: shrunk(scene.read(), pixels))  # 3 GB at most
-        self.scenes: dict[bool, list[Scene]] = {False: [], True: []}
+        self.load = lru_cache(max(1, 2**28 // pixels))(lambda scene: rgb.shrunk(scene.read(), pixels))  # 3 GB at most
+        self.scenes = Split[Scene]()
         for i, scene in enumerate(catalogue(data)):
-            try:
+            with skip_if_bad(scene):
                 self.load(scene)
-                self.scenes[is_held_out(i)].append(scene)
-            except (OSError, ValueError) as error:
-                skip(scene, error)
-        if not any(self.scenes.values()):
+                self.scenes.add(i, [scene])
+        if not self.scenes.all():
             raise ValueError(f"{data} holds no readable .exr or .hdr picture")
 
     def pick(self, rng: np.random.Generator, held_out: bool) -> Tensor:
-        scenes = self.scenes[held_out] or self.scenes[not held_out]
-        return self.load(scenes[rng.integers(len(scenes))])
+        return self.load(self.scenes.pick(rng, held_out))
+
+
+# Views of a scene
+
+
+def pixels_for_views(size: int) -> int:
+    """A panorama of 8 x 4 times `size` is as sharp as its narrowest views need."""
+    return 32 * size**2
 
 
 def is_panorama(scene: Tensor) -> bool:
+    """A 2:1 picture is taken to show all directions, as a world map does: longitude across, and latitude down."""
     return abs(scene.shape[2] - 2 * scene.shape[1]) <= 2
 
 
@@ -142,37 +169,29 @@ def random_warp(rng: np.random.Generator, scale: float) -> Tensor:
     return torch.tensor([[scale * stretch * float(rng.choice([-1, 1]))], [scale / stretch]]) * turn
 
 
-def random_crop(picture: Tensor, side: int, rng: np.random.Generator) -> Tensor:
-    top, left = (rng.integers(length - side + 1) for length in picture.shape[1:])
-    return picture[:, top : top + side, left : left + side]
+def random_square(shape: Sequence[int], side: int, rng: np.random.Generator) -> tuple[slice, slice]:
+    """The rows and columns of a square somewhere in a picture of this (height, width)."""
+    top, left = (int(rng.integers(length - side + 1)) for length in shape)
+    return slice(top, top + side), slice(left, left + side)
 
 
 def random_view(scene: Tensor, size: int, rng: np.random.Generator) -> Tensor:
     """A square picture: what a camera would see inside a panorama, or a crop of any other picture."""
-    height, width = scene.shape[1:]
     if is_panorama(scene):
         fov, pitch, yaw = math.radians(rng.uniform(60, 100)), rng.normal(0.1, 0.12), rng.uniform(-math.pi, math.pi)
-        fine = size * math.ceil(fov / math.pi * height / size)  # sampled as finely as the scene, then shrunk
-        x, y = (lattice(fine, fine) * 2 / fine * math.tan(fov / 2)).unbind(-1)  # rays (x, y, 1), with y down
-        y, z = y * math.cos(pitch) - math.sin(pitch), y * math.sin(pitch) + math.cos(pitch)
-        longitude, latitude = torch.atan2(x, z) + yaw, torch.atan2(y, torch.hypot(x, z))
-        view = look_up(scene, torch.stack([longitude / 2 * width, latitude * height], dim=-1) / math.pi)
+        fine = size * math.ceil(fov / math.pi * scene.shape[1] / size)  # sampled as finely as the scene, then shrunk
+        view = perspective(scene, fine, fov, pitch, yaw)
     else:
-        view = random_crop(scene, int(rng.integers(min(size, height, width), min(height, width) + 1)), rng)
+        shortest = min(scene.shape[1:])
+        rows, columns = random_square(scene.shape[1:], int(rng.integers(min(size, shortest), shortest + 1)), rng)
+        view = scene[:, rows, columns]
     return rgb.resize(view, (size, size))
 
 
-def render_ldr(linear: Tensor, rng: np.random.Generator, night: bool = False) -> Tensor:
-    """An ordinary sRGB photo of a scene: automatic exposure, give or take, and a soft shoulder."""
-    key = (0.03 if night else 0.17) * 2 ** rng.normal(0, 0.25)
-    exposed = linear * key / (rgb.luminance(linear) + 1e-3 * linear.median() + 1e-12).log().mean().exp()
-    return rgb.to_srgb(exposed / (1 + exposed**2).sqrt())
-
-
-def drago(linear: Tensor, bias: float = 0.85) -> Tensor:
-    """Drago et al.'s tone mapping, for a captioner: a logarithm whose base grows from 2 to 10 with brightness."""
-    light = rgb.luminance(linear) + 1e-9
-    relative = light / light.log().mean().exp()
-    base = 2 + 8 * (relative / relative.max()) ** math.log(bias, 0.5)
-    shown = relative.log1p() / base.log() / (1 + relative.max()).log10()
-    return rgb.to_srgb(linear / light * shown)
+def perspective(panorama: Tensor, size: int, fov: float, pitch: float, yaw: float) -> Tensor:
+    """A pinhole camera with this field of view, tilted up by `pitch` and turned by `yaw`, all in radians."""
+    height, width = panorama.shape[1:]
+    x, y = (lattice(size, size) * 2 / size * math.tan(fov / 2)).unbind(-1)  # each pixel's ray is (x, y, 1), with y down
+    y, z = y * math.cos(pitch) - math.sin(pitch), y * math.sin(pitch) + math.cos(pitch)
+    longitude, latitude = torch.atan2(x, z) + yaw, torch.atan2(y, torch.hypot(x, z))
+    return look_up(panorama, torch.stack([longitude / 2 * width, latitude * height], dim=-1) / math.pi)

@@ -1,9 +1,10 @@
 """HDR picture files: EXR and Radiance in; those, Ultra HDR JPEG and an exposure strip out.
 
-Whatever the file holds, `read` gives finite linear Rec.709 of shape (3, H, W), or a ValueError that names the
-cause. An ordinary screen cannot show HDR, so the strip shows one picture at three exposures.
+EXR and Radiance (.hdr) store floating-point pixels, so they can hold light above white. Whatever the file holds,
+`read` gives finite linear Rec.709 of shape (3, H, W), or a ValueError that names the cause. An ordinary screen cannot
+show HDR, so the strip shows one picture at three exposures.
 
-    python sample.py --raw x2hdr_assets/starter/hall.exr --model none --out hall.png
+    python sample.py --raw x2hdr_assets/starter/hall.exr --model none --out out/hall.png
 """
 
 import io
@@ -27,20 +28,23 @@ WRITABLE = {
     **dict.fromkeys((".jpg", ".jpeg"), "Ultra HDR JPEG, to view and share"),
     ".png": "only a preview, at EV -4, 0 and +4",
 }
+EXR_MAGIC, RADIANCE_MAGIC = b"v/1\x01", b"#?"  # how their files begin
 HALF_MAX = 65504.0
+ULTRA_HDR_MAX = 10000 / 203  # the format ends at 10,000 cd/m2, and puts white at 203
 
 
 def read(path: Path) -> Tensor:
     content = files.read_picture(path)
-    if not content.startswith((b"v/1\x01", b"#?")):
+    if not content.startswith((EXR_MAGIC, RADIANCE_MAGIC)):
         raise ValueError("not an EXR or Radiance file")
     try:
         with files.muted():
-            linear, primaries = read_radiance(content) if content.startswith(b"#?") else read_exr(content)
+            linear, primaries = read_radiance(content) if content.startswith(RADIANCE_MAGIC) else read_exr(content)
     except RuntimeError as error:
         raise ValueError("damaged or cut off") from error
     if not linear.sum().isfinite():  # Inf is too bright to store, so it becomes the brightest value that was stored
-        linear = linear.nan_to_num(0, float(linear.nan_to_num(0, 0, 0).max()), 0)
+        brightest = float(linear.nan_to_num(nan=0, posinf=0, neginf=0).max())
+        linear = linear.nan_to_num(nan=0, posinf=brightest, neginf=0)
     if primaries[-1] and not np.allclose(primaries, rgb.REC709, atol=1e-3):  # some writers put zeros for "unknown"
         linear = rgb.transform(rgb.to_rec709(primaries), linear).nan_to_num()
     return linear
@@ -155,21 +159,18 @@ def write_exr(path: Path, linear: Tensor, header: Mapping[str, str]) -> None:
 
 
 def ultra_hdr(linear: Tensor) -> bytes:
-    """An ordinary JPEG, plus a gain map from which an HDR screen gets up to 49 times white (10,000 cd/m2) back."""
-    size = [min(max(side, 8), 8192) for side in linear.shape[1:]]  # all that libultrahdr takes
-    if size != list(linear.shape[1:]):
-        scale = min(1, 8192 / max(linear.shape[1:]))
-        linear = rgb.resize(linear, [max(8, round(side * scale)) for side in linear.shape[1:]])
+    """An ordinary JPEG, plus a second picture, the gain map, that tells an HDR screen what to brighten."""
+    linear = rgb.at_most(linear, 8192)  # libultrahdr takes sides from 8 to 8192
+    if min(linear.shape[1:]) < 8:
+        linear = rgb.resize(linear, [max(8, side) for side in linear.shape[1:]])
     rgba = torch.ones(*linear.shape[1:], 4, dtype=torch.float16)
     rgba[..., :3] = linear.permute(1, 2, 0)
-    return bytes(imagecodecs.ultrahdr_encode(rgba.clamp_(0, 10000 / 203).numpy(), level=95, gamut=0))
+    return bytes(imagecodecs.ultrahdr_encode(rgba.clamp_(0, ULTRA_HDR_MAX).numpy(), level=95, gamut=0))
 
 
 def ev_strip(linear: Tensor, longest: int = 1024) -> Tensor:
-    """The picture at EV -4, 0 and +4, side by side, as sRGB."""
-    scale = longest / max(linear.shape[1:])
-    if scale < 1:
-        linear = rgb.resize(linear, [max(1, round(side * scale)) for side in linear.shape[1:]])
+    """The picture at EV -4, 0 and +4, side by side, as sRGB. An exposure value (EV) of +1 doubles the light."""
+    linear = rgb.at_most(linear, longest)
     return torch.cat([rgb.to_srgb(linear * 2.0**ev) for ev in (-4, 0, 4)], dim=2)
 
 

@@ -1,8 +1,8 @@
 """How much range a picture has, and how close it is to a reference.
 
 Errors in linear values would count only the highlights. PU21 PSNR counts them as the eye does, but needs absolute
-levels. The Q* metrics (Cao et al., 2024) need none: they cut the reference into a stack of ordinary photos, find the
-exposure of the test picture that best matches each, and apply an ordinary metric to each pair.
+levels; 6 dB more is half the error. The Q* metrics need no levels: they cut the reference into a stack of ordinary
+photos, find the exposure of the test picture that best matches each, and apply an ordinary metric to each pair.
 
     python evaluate.py score x2hdr_assets/starter
 """
@@ -53,6 +53,9 @@ def capture_psnr(linear: Tensor, scene: Tensor) -> float:
     return pu21_psnr(match_exposure(linear, scene) * pu21.WHITE_NITS, scene * pu21.WHITE_NITS)
 
 
+# The Q* metrics of Cao et al. (2024). The constants are those of the X2HDR authors' code.
+
+
 def display(linear: Tensor, k: float | Tensor, floor: float = 1e-12) -> Tensor:
     """What an ordinary screen of 7 stops shows when 2^k is white."""
     return ((linear / (2**k + 1e-8) - 1 / 128) / (1 - 1 / 128)).clamp(floor, 1) ** (1 / 2.2)
@@ -65,21 +68,21 @@ def exposure_stack(reference: Tensor) -> list[tuple[Tensor, Tensor]]:
     reference = reference.clamp(min=reference[reference > 0].min())
     low, high = (float(x) for x in rgb.luminance(reference).log2().aminmax())
     stack = [display(reference, low + 8 / 3 * i, 1e-8) for i in range(1, 3 * math.ceil((high - low) / 8) + 1)]
-    stack = [x for x in stack if (x == 1).float().mean() < 0.875 and (x <= 0.000232).float().mean() <= 0.75]
+    black = 0.000232  # what `display` makes of its floor
+    stack = [x for x in stack if (x == 1).float().mean() < 0.875 and (x <= black).float().mean() <= 0.75]
     if not stack:
         raise ValueError("the reference has no usable exposure: it is flat")
     tones = rgb.luminance(torch.stack(stack))
     weights = torch.where((tones > 0.1) & (tones < 0.9), 1, 1e-5)
     weights = weights / weights.sum(0)
-    weights = weights * (weights >= (1 - 1e-6) / len(stack))
+    weights = weights * (weights >= (1 - 1e-6) / len(stack))  # a pixel counts only where it has its fair share
     return [(shown, weight) for shown, weight in zip(stack, weights, strict=True) if weight.any()]
 
 
 def ssim_map(a: Tensor, b: Tensor) -> Tensor:
     """Wang et al.'s SSIM at each pixel and channel, in an 11x11 Gaussian window."""
-    mean_a, mean_b, squares, product = gaussian_blur(torch.cat([a, b, a * a + b * b, a * b]), 1.5, 5, "constant").chunk(
-        4
-    )
+    blurred = gaussian_blur(torch.cat([a, b, a * a + b * b, a * b]), sigma=1.5, radius=5, padding="constant")
+    mean_a, mean_b, squares, product = blurred.chunk(4)
     means = mean_a**2 + mean_b**2
     brightness = (2 * mean_a * mean_b + 0.01**2) / (means + 0.01**2)
     return brightness * (2 * (product - mean_a * mean_b) + 0.03**2) / (squares - means + 0.03**2)
@@ -122,23 +125,19 @@ def compare(metric: str, test: Tensor, shown: Tensor, weight: Tensor) -> Tensor:
     if min(test.shape[1:]) < 16:
         raise ValueError(f"{metric} needs 16 pixels a side")
     mask = (weight > 0).float()[None]
+    if metric == "q_dists":
+        return judge().dists(test * mask, shown * mask)
     # The authors hand LPIPS values in [0, 1] where it expects [-1, 1]. So do we, to get their numbers.
-    return (
-        judge().lpips(test * mask, shown * mask, mask)
-        if metric == "q_lpips"
-        else judge().dists(test * mask, shown * mask)
-    )
+    return judge().lpips(test * mask, shown * mask, mask)
 
 
 def q_star(metric: str, linear: Tensor, reference: Tensor) -> float:
-    test = linear / linear.max().clamp(min=1e-30)
-    stack = exposure_stack(reference)
-    return sum(float(compare(metric, display(test, best_exposure(metric, test, x)), x, w)) for x, w in stack) / len(
-        stack
-    )
-
-
-JOD_DISPLAY = "standard_hdr_linear"
+    """Sec. 6.1: the mean of a metric over the reference's exposures, each against the best exposure of `linear`."""
+    test, scores = linear / linear.max().clamp(min=1e-30), []
+    for shown, weight in exposure_stack(reference):
+        matched = display(test, best_exposure(metric, test, shown))
+        scores.append(float(compare(metric, matched, shown, weight)))
+    return sum(scores) / len(scores)
 
 
 def jod(nits: Tensor, reference_nits: Tensor) -> float:
@@ -147,7 +146,7 @@ def jod(nits: Tensor, reference_nits: Tensor) -> float:
         import pycvvdp
     except ImportError:
         raise ValueError('jod needs ColorVideoVDP: pip install ".[jod]"') from None
-    metric = pycvvdp.cvvdp(display_name=JOD_DISPLAY, quiet=True)
+    metric = pycvvdp.cvvdp(display_name="standard_hdr_linear", quiet=True)
     return float(metric.predict(nits.clamp(min=0), reference_nits.clamp(min=0), dim_order="CHW")[0])
 
 
@@ -162,4 +161,4 @@ def score(metric: str, linear: Tensor, reference: Tensor | None = None) -> float
     if metric == "capture_psnr":
         return capture_psnr(linear, reference)
     nits = pu21.scale_to_peak(reference)
-    return (jod if metric == "jod" else pu21_psnr)(match_exposure(linear, nits), nits)
+    return {"pu21_psnr": pu21_psnr, "jod": jod}[metric](match_exposure(linear, nits), nits)

@@ -1,10 +1,10 @@
-"""The small model's guess at what clipped: conditional flow matching (Eq. 5) on PU21 pixels.
+"""The `pixel` model's guess at what clipped: the paper's flow matching, on PU21 pixels, with no VAE and no LoRA.
 
-Three things let a million parameters do this. Sensor white is pinned at 100 cd/m2, so the network knows the
+Three things let under two million parameters do this. Sensor white is pinned at 100 cd/m2, so the network knows the
 exposure. It may only brighten, and only what clipped. And it predicts the clean picture, so its first step, from
 pure noise, is the average of all plausible highlights; further steps commit to one of them.
 
-    python sample.py --raw x2hdr_assets/example.dng --steps 4
+    python sample.py --raw x2hdr_assets/example.dng --no-fuse --steps 4
 """
 
 import torch
@@ -13,13 +13,16 @@ from torch import Tensor
 
 import diffusion
 import pu21
+from camera import Capture
+from options import Options
 from pixel_model import UNet
 
 PIXELS = 1024 * 512  # the default working size
+STOP = 0.125  # what one doubling adds to `encode`, near white
 
 
 def encode(linear: Tensor) -> Tensor:
-    """Linear, with white at 1, to PU21 in [-1, 1]. White lands near 0, and a stop there is 0.125."""
+    """Linear, with white at 1, to PU21 in [-1, 1]. White lands near 0."""
     return 2 * pu21.encode(linear * pu21.WHITE_NITS) - 1
 
 
@@ -38,36 +41,41 @@ def summarise(measured: Tensor, clipped: Tensor) -> Tensor:
 
 
 def cautious(guess: Tensor, measured: Tensor) -> Tensor:
-    """Shrink gains, small ones the most. A photo has no headroom to tell a pale sky from a bright one."""
+    """Brighten less than guessed, above all where the guess is slight: 0.4 stops become 0.2, and 4 become 3.6.
+
+    This is for photos. Their channels clip together, so none is left to tell a pale sky from a bright one.
+    """
     stops = (guess / measured.clamp(min=1e-4)).log2().clamp(min=0)
     return measured * (stops**2 / (stops + 0.4)).exp2()
 
 
 class Flow(UNet):
-    steps = 1
-
     def velocity(self, measured: Tensor, clipped: Tensor, summary: Tensor) -> diffusion.Denoiser:
         """Bind the condition: (B, 3, H, W) linear values, their clipped shares, and (B, 19) summaries."""
-        condition, mask = encode(measured), clipped.sqrt()
+        condition = encode(measured)
+        mask = clipped.sqrt()  # a pixel that only partly clipped can still hide much light
 
         def predict_x0(z: Tensor, t: Tensor) -> Tensor:
+            # z - (1 - t) condition = (1 - t) (x0 - condition) + t noise: what clipped, under noise.
+            # It is faded out towards t = 1, where it is noise alone.
             signal = diffusion.per_picture(1 - t)
-            hint = signal * (z - signal * condition)  # what z adds to the condition: nothing at t = 1
-            # The factors bring each input to about unit size. Softplus makes the output a gain, of 1/8 for each stop.
-            out = self(
-                torch.cat([4 * condition, 2 * mask, 2 * hint], dim=1), torch.cat([summary, 1 - t[:, None]], dim=1)
-            )
-            return condition + mask * F.softplus(2 * out) / 8
+            hint = signal * (z - signal * condition)
+            pictures = torch.cat([4 * condition, 2 * mask, 2 * hint], dim=1)  # each brought to about unit size
+            stops = F.softplus(2 * self(pictures, torch.cat([summary, 1 - t[:, None]], dim=1)))  # never negative
+            return condition + mask * stops * STOP
 
         return diffusion.velocity_from_clean(predict_x0)
 
-    def reconstruct(
-        self, measured: Tensor, clipped: Tensor, steps: int, seed: int, guidance: float | None, solver: str
-    ) -> Tensor:
-        """One linear (3, H, W) picture at the working size, with its highlights put back."""
-        noise = torch.randn(1, *measured.shape, generator=torch.Generator().manual_seed(seed)).to(measured)
+    def reconstruct(self, small: Capture, task: str, options: Options) -> Tensor:
+        """A capture at the working size, with its highlights put back: linear, (3, H, W), white at 1."""
+        device = self.conv_in.weight.device
+        measured, clipped = small.linear.to(device) / small.white, small.clipped.to(device)
+        noise = torch.randn(1, *measured.shape, generator=options.generator(task)).to(device)
         velocity = self.velocity(measured[None], clipped[None], summarise(measured, clipped)[None])
-        code = diffusion.SOLVERS[solver](velocity, noise, diffusion.flow_times(steps))[0]
-        # The further all three channels lie above their clip, the more colour is a guess. So it fades towards white.
-        stops_beyond = 8 * (code - encode(measured)).amin(0)
-        return decode(torch.lerp(code, code.mean(0), 0.85 * (stops_beyond / 2).clamp(0, 1)))
+        code = diffusion.SOLVERS[options.solver](velocity, noise, diffusion.flow_times(options.steps or 1))[0]
+
+        # The further all three channels lie above their clip, the more colour is a guess. So it fades towards white,
+        # by 85% at two stops.
+        stops_beyond = (code - encode(measured)).amin(0) / STOP
+        linear = decode(torch.lerp(code, code.mean(0), 0.85 * (stops_beyond / 2).clamp(0, 1)))
+        return (cautious(linear, measured) if task == "ldr" else linear).cpu()

@@ -1,4 +1,10 @@
-"""The two ends of a run of sample.py: which inputs are worth starting on, and names that destroy nothing."""
+"""The two ends of a run of sample.py: which inputs are worth starting on, and names that destroy nothing.
+
+Each EXR records a checksum of its picture. So running a command again finds its own results and leaves them, while a
+different picture of the same name gets a number.
+
+    python sample.py --raw x2hdr_assets/example.dng    # twice, and then with --model none
+"""
 
 import filecmp
 import sys
@@ -79,10 +85,8 @@ class Outputs:
             yield self.out
             return
         # A name is free if it has no files, or if its EXR is this very result: running again then only fills gaps.
-        header = {
-            **header,
-            "checksum": f"{zlib.crc32(linear.contiguous().numpy().data, zlib.crc32(repr(header).encode())):08x}",
-        }
+        checksum = zlib.crc32(linear.contiguous().numpy().data, zlib.crc32(repr(header).encode()))
+        header = {**header, "checksum": f"{checksum:08x}"}
         for n in count(1):
             stem = name if n == 1 else f"{name}_{n}"
             paths = [self.folder / (stem + ending) for ending in (".exr", ".jpg", "_ev.png")]

@@ -1,4 +1,10 @@
-"""The few pieces that more than one network uses."""
+"""The few pieces that more than one network uses: a number as waves, attention, and a residual block.
+
+Convolutions see a picture as a grid, (B, C, H, W). Attention sees it as a list of tokens, (B, H * W, C). Attributes
+are named as the published checkpoints name them.
+
+    python -c "import torch, layers; print(layers.sinusoids(torch.tensor([0, 1, 500]), 8))"
+"""
 
 import math
 
@@ -22,11 +28,15 @@ def split_heads(x: Tensor, heads: int) -> Tensor:
 def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None, scale: float | None = None) -> Tensor:
     """softmax(scale * q k^T + bias) v on (B, heads, N, d), with the heads joined again: (B, N, D)."""
     if v.is_cpu and v.dtype == torch.bfloat16 and bias is None:
-        # Here the formula itself runs 3x faster than torch's fused kernel. A few heads at a time bound its memory.
-        heads = max(1, 2**22 // (q.shape[0] * q.shape[2] * k.shape[2]))
-        groups = zip(*(x.split(heads, dim=1) for x in (q * (scale or q.shape[-1] ** -0.5), k, v)), strict=True)
-        return torch.cat([((q @ k.mT).softmax(-1) @ v).transpose(1, 2) for q, k, v in groups], dim=2).flatten(2)
+        return attend_written_out(q * (scale or q.shape[-1] ** -0.5), k, v)
     return F.scaled_dot_product_attention(q, k, v, bias, scale=scale).transpose(1, 2).flatten(2)
+
+
+def attend_written_out(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """An exact speed-up: in bfloat16 on a CPU, the formula itself runs 3x faster than torch's fused kernel."""
+    count = max(1, 2**22 // (q.shape[0] * q.shape[2] * k.shape[2]))  # heads at a time, to bound the memory
+    groups = zip(q.split(count, dim=1), k.split(count, dim=1), v.split(count, dim=1), strict=True)
+    return torch.cat([((q @ k.mT).softmax(-1) @ v).transpose(1, 2) for q, k, v in groups], dim=2).flatten(2)
 
 
 class Attention(nn.Module):

@@ -63,10 +63,8 @@ VAE = [
     *RESAMPLERS,
 ]
 UNET = [
-    *(
-        (f"attentions.#.{x}", f"attentions.#.transformer_blocks.0.{x}")
-        for x in ("norm1", "norm2", "norm3", "attn1", "attn2")
-    ),
+    *((f"attentions.#.norm{n}", f"attentions.#.transformer_blocks.0.norm{n}") for n in "123"),
+    *((f"attentions.#.attn{n}", f"attentions.#.transformer_blocks.0.attn{n}") for n in "12"),
     ("ff_in", "transformer_blocks.0.ff.net.0.proj"),
     ("ff_out", "transformer_blocks.0.ff.net.2"),
     *RESAMPLERS,

@@ -1,15 +1,16 @@
-"""LoRA (Eq. 4): adapt a frozen layer W by adding a product of two thin matrices, W' = W + (alpha / r) B A.
+"""LoRA: adapt a frozen layer W by adding a product of two thin matrices, W' = W + (alpha / r) B A.
 
-With r = 32 beside a width of 3072, that is 2% of the weights to train and to store. The update can be merged into W,
-and then costs nothing, or run as a side branch. A condition-only LoRA is the same thing on a second copy of the
-network, which shares the first one's weights and is given only the condition's tokens.
+With a rank r of 32 beside a width of 3072, that is 2% of the weights to train and to store. The update can run as a
+side branch, which is how it is trained, or be merged into W, and then costs nothing.
 
-    python train.py --task text
+For RAW to HDR, the denoiser is given the RAW as extra tokens, and the authors' LoRA acts on those tokens alone. Such a
+"conditional" LoRA cannot be merged, so it goes on a `twin` of the network that sees only them.
+
+    python -c "import lora, torch; print(lora.apply(m := torch.nn.Sequential(torch.nn.Linear(9, 9)), lora.fresh(m)))"
 """
 
 import copy
 import json
-import math
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -22,17 +23,22 @@ from torch import Tensor, nn
 
 import checkpoint
 import layouts
-from checkpoint import Model
+from checkpoint import Network
 
 
 class Update(NamedTuple):
-    A: Tensor  # (r, in), "down"
-    B: Tensor  # (out, r), "up", with alpha / r folded in
-    on_output: bool = False  # the authors' conditional LoRA feeds one layer's output, not its input, to the branch
+    A: Tensor  # (r, in), called "down" in files
+    B: Tensor  # (out, r), "up"; `read` has already multiplied it by alpha / r, and training has alpha = r
+    on_output: bool = False  # a quirk of the authors' conditional LoRA: one branch reads its layer's output, not input
+
+
+def merged(weight: Tensor, update: Update) -> Tensor:
+    """Eq. 4: W' = W + (alpha / r) B A, in float32."""
+    return weight.float() + (update.B.float() @ update.A.float()).view(weight.shape)
 
 
 class Branch(nn.Module):
-    """A linear layer, or a 1x1 convolution, with its update beside it."""
+    """The same, unmerged: W x + B (A x), beside a linear layer or a 1x1 convolution."""
 
     def __init__(self, layer: nn.Module, update: Update) -> None:
         super().__init__()
@@ -45,34 +51,47 @@ class Branch(nn.Module):
         A, B = self.A.to(y), self.B.to(y)  # in training they are float32, whatever the layer's precision
         if isinstance(self.layer, nn.Conv2d):
             return y + F.conv2d(F.conv2d(x, A[:, :, None, None]), B[:, :, None, None])
-        return torch.addmm(y.flatten(0, -2), F.linear(x, A).flatten(0, -2), B.T).view(y.shape)
+        return torch.addmm(y.flatten(0, -2), F.linear(x, A).flatten(0, -2), B.T).view(y.shape)  # y + x A^T B^T, fused
 
 
-def merged(weight: Tensor, update: Update, dtype: torch.dtype) -> Tensor | None:
-    """Eq. 4, or None if rounding to `dtype` would lose over 5% of the update. bfloat16 keeps only 8 bits."""
-    if len(weight) > 64 and merged(weight[:64], update._replace(B=update.B[:64]), dtype) is None:
-        return None  # a few rows tell, before the whole product is paid for
-    delta = (update.B.float() @ update.A.float()).view(weight.shape)
-    exact = weight.float() + delta
-    rounded = exact.to(dtype)
-    return rounded if (rounded.float() - exact).norm() <= 0.05 * delta.norm() else None
+def fresh(model: nn.Module, pattern: str = "", rank: int = 4, conditional: bool = False) -> dict[str, Update]:
+    """Updates to train, for the layers whose names match. B starts at zero, so the model starts unchanged."""
+    updates = {}
+    for name, (outputs, inputs) in adaptable(model).items():
+        if not re.search(pattern, name):
+            continue
+        # Any small random A would do. These are the choices of the authors' two trainers.
+        A = torch.randn(rank, inputs) / rank if conditional else (2 * torch.rand(rank, inputs) - 1) / inputs**0.5
+        updates[name] = Update(A, torch.zeros(outputs, rank), on_output=conditional and name.endswith(".out"))
+    return updates
 
 
-def apply(model: Model, updates: Mapping[str, Update], merge_as: torch.dtype | None = None) -> Model:
+def apply(model: Network, updates: Mapping[str, Update], merge_as: torch.dtype | None = None) -> Network:
     """Adapt the named layers: merged where `merge_as` is given and precise enough, and else as side branches."""
     for name, update in updates.items():
-        layer = model.get_submodule(name)
-        new = merged(layer.get_parameter("weight"), update, merge_as) if merge_as and not update.on_output else None
-        if new is not None:
-            layer.weight = nn.Parameter(new, requires_grad=False)
-        else:
+        layer, weight = model.get_submodule(name), None
+        if merge_as and not update.on_output:
+            weight = merged_if_faithful(layer.get_parameter("weight"), update, merge_as)
+        if weight is None:
             model.set_submodule(name, Branch(layer, update))
+        else:
+            layer.weight = nn.Parameter(weight, requires_grad=False)
     return model
 
 
-def twin(model: Model) -> Model:
-    """A second network on the same weights, to carry a condition-only LoRA."""
-    return copy.deepcopy(model, {id(p): p for p in model.parameters()})
+def merged_if_faithful(weight: Tensor, update: Update, dtype: torch.dtype) -> Tensor | None:
+    """None if rounding to `dtype` would lose over 5% of the update. bfloat16 keeps only 8 bits."""
+    for rows in (slice(64), slice(None)):  # a few rows tell, before the whole product is paid for
+        exact = merged(weight[rows], update._replace(B=update.B[rows]))
+        rounded = exact.to(dtype)
+        if (rounded.float() - exact).norm() > 0.05 * (exact - weight[rows].float()).norm():
+            return None
+    return rounded
+
+
+def twin(model: Network) -> Network:
+    """A second network on the same weights: deepcopy is told that each weight has been copied already."""
+    return copy.deepcopy(model, memo={id(p): p for p in model.parameters()})
 
 
 def adaptable(model: nn.Module) -> dict[str, tuple[int, int]]:
@@ -86,18 +105,7 @@ def adaptable(model: nn.Module) -> dict[str, tuple[int, int]]:
     return sizes
 
 
-def fresh(model: nn.Module, pattern: str, rank: int, conditional: bool) -> dict[str, Update]:
-    """Updates to train, for the layers whose names match. B starts at zero, so the model starts unchanged."""
-    updates = {}
-    for name, (outputs, inputs) in adaptable(model).items():
-        if re.search(pattern, name):
-            A = (
-                torch.randn(rank, inputs) / rank
-                if conditional
-                else (2 * torch.rand(rank, inputs) - 1) / math.sqrt(inputs)
-            )
-            updates[name] = Update(A, torch.zeros(outputs, rank), conditional and name.endswith(".out"))
-    return updates
+# LoRA files, which a first reading can skip. Three trainers' namings are in use: kohya's, PEFT's and EasyControl's.
 
 
 @dataclass

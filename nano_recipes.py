@@ -3,33 +3,39 @@
 Both see only ordinary sRGB renderings of the scenes, so nano knows as little of HDR as FLUX does, and what a LoRA then
 teaches it is the paper's experiment in small. The result is a folder in the hub's layout.
 
-    python train.py --task pretrain-vae --out runs/nano-vae
-    python train.py --task pretrain --weights runs/nano-vae --out runs/nano
+    python train.py --task pretrain-vae --steps 200 --out runs/my-vae
+    python train.py --task pretrain --steps 200 --weights runs/my-vae --out runs/my-nano    # a taste: it needs 6000
 """
 
-import json
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-import backbones
-import checkpoint
-import files
 import flux_model
-import hdr_data
+import parts
+import rgb
+import simulate
 import text_encoder
 import tokenizer
 import vae
 from backbones import Text
 from hdr_data import Scene
 from latent_recipes import LatentRecipe, TuneVAE, open_backbone
-from trainer import Batch, Settings
+from settings import Settings
+from trainer import Batch, Recipe
 
-VAE = vae.Config((16, 32, 64), 1, 8, 8, scaling_factor=1.0, use_quant_conv=False, use_post_quant_conv=False)
+VAE = vae.Config(
+    block_out_channels=(16, 32, 64),
+    layers_per_block=1,
+    latent_channels=8,
+    norm_num_groups=8,
+    scaling_factor=1.0,
+    use_quant_conv=False,
+    use_post_quant_conv=False,
+)
 TRANSFORMER = flux_model.Config(
     in_channels=32,
     num_layers=1,
@@ -43,12 +49,6 @@ TRANSFORMER = flux_model.Config(
 )
 
 
-def save_part(folder: Path, part: backbones.Part, network: Any) -> None:
-    files.write(folder / part.folder / "config.json", json.dumps(asdict(network.config), indent=2).encode())
-    tensors = checkpoint.export(network, part.layout, torch.float16)
-    checkpoint.write(folder / part.folder / f"{part.stem}.safetensors", tensors, {})
-
-
 class PretrainVAE(TuneVAE):
     from_scratch = True
 
@@ -56,14 +56,14 @@ class PretrainVAE(TuneVAE):
         super().__init__(settings, vae.VAE(VAE))
 
     def picture(self, view: Tensor, rng: np.random.Generator) -> Tensor:
-        return 2 * hdr_data.render_ldr(view, rng, night=rng.random() < 0.2) - 1
+        return 2 * simulate.render_ldr(view, rng, night=rng.random() < 0.2) - 1
 
     def penalty(self, mean: Tensor, std: Tensor) -> Tensor:
         """A little KL divergence from the unit Gaussian, which keeps the latents near the size of the flow's noise."""
         return 0.003 * ((mean**2 + std**2 - 1) / 2 - std.log()).mean()
 
     def save(self, folder: Path) -> None:
-        save_part(folder, backbones.VAE, self.vae)
+        parts.VAE.write(folder, self.vae)
 
 
 class Pretrain(LatentRecipe):
@@ -71,13 +71,11 @@ class Pretrain(LatentRecipe):
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings, open_backbone(replace(settings, dtype="float32")))  # trained weights are float32
-        words = {
-            word for scene in self.cache.scenes() for caption in scene.captions for word in tokenizer.words(caption)
-        }
-        self.words = text_encoder.Words(text_encoder.WordsConfig(tuple(sorted(words))))
+        captions = " ".join(caption for scene in self.cache.scenes() for caption in scene.captions)
+        self.words = text_encoder.Words(text_encoder.WordsConfig(tuple(sorted(tokenizer.words(captions)))))
         self.network = flux_model.Flux(TRANSFORMER)
-        m = self.network.modulation
-        for layer in (*m.text, *m.image, *m.single, m.last, self.network.image_out):
+        gates = self.network.modulation
+        for layer in (*gates.text, *gates.image, *gates.single, gates.last, self.network.image_out):
             for weight in layer.parameters():
                 nn.init.zeros_(weight)  # every gate starts shut, so every block starts as the identity
         self.to(settings.device)
@@ -87,23 +85,25 @@ class Pretrain(LatentRecipe):
         """Words are dropped at random, so that short prompts work, and the empty one that guidance needs."""
         words = tokenizer.words(scene.captions[rng.integers(len(scene.captions))]) if scene.captions else []
         keep = rng.choice([0.0, 0.5, 1.0], p=[0.1, 0.45, 0.45])
-        kept, config = " ".join(word for word in words if rng.random() < keep), self.words.config
-        return {"ids": torch.tensor(tokenizer.word_ids(kept, config.vocabulary, config.length))}
+        return {"ids": self.ids(" ".join(word for word in words if rng.random() < keep))}
+
+    def ids(self, prompt: str) -> Tensor:
+        return torch.tensor(tokenizer.word_ids(prompt, self.words.config.vocabulary, self.words.config.length))
 
     def text(self, batch: Batch) -> Text:
         return Text(*self.words(batch["ids"]))
 
     def show(self, picture: Tensor) -> Tensor:
-        return (picture.clamp(-1, 1) + 1) / 2
+        return rgb.from_signed(picture)
 
     def preview(self) -> Tensor:
-        backbone = self.backbone
-        backbone.no_prompt = self.text(
-            {"ids": torch.zeros(1, self.words.config.length, dtype=torch.long, device=backbone.device)}
-        )
+        self.backbone.no_prompt = Text(*self.words(self.ids("")[None].to(self.backbone.device)))  # it is learned too
         return super().preview()
 
     def save(self, folder: Path) -> None:
-        save_part(folder, backbones.VAE, self.backbone.vae)
-        save_part(folder, backbones.TRANSFORMER, self.network)
-        save_part(folder, backbones.WORDS, self.words)
+        parts.VAE.write(folder, self.backbone.vae)
+        parts.TRANSFORMER.write(folder, self.network)
+        parts.WORDS.write(folder, self.words)
+
+
+RECIPES: dict[str, type[Recipe]] = {"pretrain-vae": PretrainVAE, "pretrain": Pretrain}

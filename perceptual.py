@@ -3,7 +3,7 @@
 LPIPS compares the features place by place. DISTS compares their means and their co-variation, so it forgives a texture
 that was drawn anew. The channel weights are their authors'; VGG-16 is downloaded (550 MB) at the first use.
 
-    python evaluate.py score a.exr --reference b.exr --metrics q_lpips,q_dists
+    python evaluate.py vae --model nano --size 64 --metrics q_lpips,q_dists
 """
 
 from collections.abc import Callable
@@ -31,9 +31,8 @@ class Perceptual:
     def __init__(self, device: torch.device | str = "cpu") -> None:
         vgg = checkpoint.Source(VGG).tensors("", "model")
         self.vgg = {name: w.to(device) for name, w in vgg.items() if name.startswith("features.")}
-        self.weights = {
-            name: w.to(device) for name, w in checkpoint.read(ASSETS / "channel_weights.safetensors")[0].items()
-        }
+        weights, _ = checkpoint.read(ASSETS / "channel_weights.safetensors")
+        self.weights = {name: w.to(device) for name, w in weights.items()}
 
     def features(self, srgb: Tensor, pool: Callable[[Tensor], Tensor]) -> list[Tensor]:
         """(B, 3, H, W) in [0, 1] to the output of each of the five stages."""

@@ -1,9 +1,10 @@
 """Read an ordinary photo as a measurement of light: upright, linear, and with a mask of what reached white.
 
-Undoing the file's tone curve, sRGB's or its ICC profile's, gives linear values up to 1. They stay in the photo's own
-primaries, since those are the channels that clipped. A JPEG with a gain map holds its real HDR, so that is used.
+A photo's values are bent by a curve: sRGB's, or the one in the ICC profile that the file carries. Undoing it gives
+linear values up to 1. They stay in the photo's own primaries, since those are the channels that clipped. Some phones
+store a second picture in the JPEG, a gain map, that says how much brighter each pixel really was. Then that is used.
 
-    python sample.py --ldr photo.jpg
+    python sample.py --ldr x2hdr_assets/example.jpg --model none    # and again without the option
 """
 
 import io
@@ -24,6 +25,7 @@ from camera import Capture
 
 SUFFIXES = {".jpg", ".jpeg", ".png", ".tif", ".tiff", ".webp", ".bmp"}
 FLIPS = {2: 1, 3: 3, 4: 2, 5: 4, 6: 6, 7: 7, 8: 5}  # EXIF's orientations as LibRaw's
+BITS, COLOUR_SPACE, ORIENTATION, CHANNELS, PLANAR, NUMBER_FORMAT = 258, 262, 274, 277, 284, 339  # TIFF and EXIF tags
 Image.MAX_IMAGE_PIXELS = None  # files.check_size sets the limit
 
 
@@ -55,10 +57,10 @@ def read(path: Path) -> Capture:
 
 def decode(image: Image.Image, data: bytes) -> Capture:
     tag = re.search(rb"\0\0\0\x04cICP(..)", data.partition(b"IDAT")[0], re.S) if image.format == "PNG" else None
-    if tag and tag[1][1] in (16, 18):
+    if tag and tag[1][1] in (16, 18):  # the codes of those two curves
         raise ValueError("this PNG is already HDR, in PQ or HLG, which is not supported")
     encoded = rgb.from_array(pixels(image, data))
-    flip = FLIPS.get(image.getexif().get(274, 1), 0)  # read after the pixels: Pillow turns a TIFF itself as it loads
+    flip = FLIPS.get(image.getexif().get(ORIENTATION, 1), 0)  # after the pixels: Pillow turns a TIFF itself as it loads
     encoded, alpha = (encoded[:-1], encoded[-1:]) if len(encoded) in (2, 4) else (encoded, None)
     profile, gamma = image.info.get("icc_profile"), image.info.get("gamma")
     if gamma and not profile and "srgb" not in image.info and abs(gamma - 1 / 2.2) > 0.01:  # a PNG's own curve
@@ -75,14 +77,14 @@ def decode(image: Image.Image, data: bytes) -> Capture:
 
 def pixels(image: Image.Image, data: bytes) -> np.ndarray:
     """(H, W, C): grey or RGB, with or without alpha. Pillow would drop the low byte of 16-bit colour."""
-    if image.format == "PNG" and data[24] == 16:
+    if image.format == "PNG" and data[24] == 16:  # its bit depth
         return np.atleast_3d(imagecodecs.png_decode(data))
     tags = image.getexif() if image.format == "TIFF" else {}
-    if np.max(tags.get(258, 8)) > 8:
-        if np.max(tags[258]) != 16 or np.max(tags.get(339, 1)) != 1 or tags.get(262) not in (1, 2):
+    if (bits := np.max(tags.get(BITS, 8))) > 8:
+        if bits != 16 or np.max(tags.get(NUMBER_FORMAT, 1)) != 1 or tags.get(COLOUR_SPACE) not in (1, 2):
             raise ValueError("a TIFF must hold grey or RGB as 8- or 16-bit integers: save floats as EXR and use --raw")
         values = np.atleast_3d(imagecodecs.tiff_decode(data))
-        return values.transpose(1, 2, 0) if tags.get(284) == 2 and tags.get(277, 1) > 1 else values
+        return values.transpose(1, 2, 0) if tags.get(PLANAR) == 2 and tags.get(CHANNELS, 1) > 1 else values
     if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
         srgb = ImageCms.createProfile("sRGB")
         return np.asarray(ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB"))
@@ -102,9 +104,8 @@ def linearise(encoded: Tensor, profile: bytes | None) -> tuple[Tensor, Tensor]:
     def to_rec709(picture: Tensor) -> Tensor:
         values = picture.permute(1, 2, 0).squeeze(2).contiguous().numpy()
         kind = "rgb" if len(picture) == 3 else "gray"
-        return rgb.from_array(
-            imagecodecs.cms_transform(values, profile, target, colorspace=kind, outcolorspace="rgb", intent=1)
-        )
+        converted = imagecodecs.cms_transform(values, profile, target, colorspace=kind, outcolorspace="rgb", intent=1)
+        return rgb.from_array(converted)
 
     matrix = to_rec709(torch.eye(3)[:, None])[:, 0] if len(encoded) == 3 else torch.eye(3)
     return rgb.transform(matrix.inverse(), to_rec709(encoded)), matrix

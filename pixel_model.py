@@ -1,4 +1,4 @@
-"""The second paper's attention-gated residual U-Net (its Fig. 2), which works on pixels with no VAE.
+"""The attention-gated residual U-Net of Dalal Fig. 2, which works on pixels with no VAE.
 
 Each level halves the size, so deep levels see far and shallow ones see detail. On the way back up, a gate
 driven by the deep features decides where the shallow ones may pass. One vector, made of the time and a
@@ -28,9 +28,9 @@ class Config:
         return self.patch * 2 ** (len(self.widths) - 1)
 
 
-HIGHLIGHTS = Config(in_channels=9, widths=(32, 64, 96, 128, 128), context=20)
-NOISE = Config(in_channels=6, widths=(32, 48, 64))
-EMBEDDING = 64
+HIGHLIGHTS = Config(in_channels=9, widths=(32, 64, 96, 128, 128), context=20)  # its inputs are in highlights.py
+NOISE = Config(in_channels=6, widths=(32, 48, 64))  # and these in denoise.py
+EMBEDDING = 64  # the width of the vector that scales and shifts the blocks
 
 
 class ResBlock(nn.Module):

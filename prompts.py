@@ -1,6 +1,8 @@
 """Prompts and captions as people write them: the trigger, the authors' prompt files, the paper's caption form.
 
-python -c "import prompts; print(prompts.parse('a lamp -- lit --w 768 --d 7'))"
+A trigger is a rare word that starts every caption in training, so that the LoRA ties what it learns to that word.
+
+    python -c "import prompts; print(prompts.with_trigger('a lamp'), prompts.parse('a lamp -- lit --w 768 --d 7'))"
 """
 
 import re
@@ -9,7 +11,8 @@ from typing import Any
 
 import files
 
-TRIGGER = "PU21"  # the word that the text LoRAs were trained to answer to
+TRIGGER = "PU21"
+EMPTY = " "  # what the RAW and LDR LoRAs were trained to take for no prompt
 OPTIONS = {"w": ("width", int), "h": ("height", int), "d": ("seed", int), "s": ("steps", int), "g": ("guidance", float)}
 
 

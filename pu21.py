@@ -1,10 +1,11 @@
 """Encodings that squeeze HDR light into the [0, 1] that an image model expects.
 
-Linear values spend nearly all of their range on highlights: with a peak of 4000 cd/m2, a grey wall
-sits at 0.005. PU21 and PQ spend it as the eye does, so an encoded HDR picture has the histogram of an
-ordinary photo, and a model trained on ordinary photos can handle it. That is the paper's whole idea.
+Light is measured in cd/m2, or "nits": paper indoors has about 100, and a good HDR screen reaches 4000. Divide by that
+peak, and a wall of 20 sits at half a percent: nearly all of the range goes to the lamps. The eye sees ratios, counted
+in stops (doublings), and PU21 and PQ spend the range as it does. So an encoded HDR picture has about the histogram of
+an ordinary photo, and a model trained on ordinary photos can handle it. That is the paper's whole idea.
 
-    python -c "import torch, pu21; print(pu21.encode(torch.tensor([0.005, 1, 100, 10000])))"
+    python -c "import torch, pu21; print(pu21.encode(torch.tensor([0.005, 1, 20, 100, 4000])))"
 """
 
 from collections.abc import Callable
@@ -13,15 +14,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-MIN_NITS, MAX_NITS = 0.005, 10_000.0  # the range of PU21; "nits" are cd/m2
+MIN_NITS, MAX_NITS = 0.005, 10_000.0  # the range of PU21
 PEAK_NITS = 4000.0  # where the paper puts each picture's brightest value
 WHITE_NITS = 100.0  # where the pixel models put sensor white, which leaves 6.6 stops above it
-A, B = 0.001908, 0.0078
+A, B = 0.001908, 0.0078  # the paper's a and b, fitted to what people can tell apart
 
 
 def encode(nits: Tensor) -> Tensor:
     """Eq. 1: cd/m2 to PU21 in [0, 1], a parabola in the stops above the darkest level."""
-    stops = torch.log2(nits.clamp(MIN_NITS, MAX_NITS) / MIN_NITS)
+    stops = torch.log2(nits.clamp(MIN_NITS, MAX_NITS) / MIN_NITS)  # log2(L) - L_min
     return A * stops**2 + B * stops
 
 
@@ -30,6 +31,20 @@ def decode(pu: Tensor) -> Tensor:
     stops = (torch.sqrt(B**2 + 4 * A * pu.clamp(0, 1)) - B) / (2 * A)
     return (MIN_NITS * torch.exp2(stops)).clamp(MIN_NITS, MAX_NITS)
 
+
+def scale_to_peak(linear: Tensor, peak: float = PEAK_NITS) -> Tensor:
+    """Sec. 3.1: a file's values have no unit, so the brightest is declared to be `peak`. Black stays black.
+
+    The paper says the largest luminance. Its code, and so its LoRAs, use the largest channel value.
+    """
+    linear = linear.clamp(min=0)
+    brightest = linear.amax(0).flatten()
+    first, second = brightest.topk(min(2, len(brightest))).values[[0, -1]]
+    top = torch.minimum(first, 64 * second) if second > 0 else first  # ours: one faulty pixel must not blacken the rest
+    return (linear / top.clamp(min=1e-30)).clamp(max=1) * peak
+
+
+# The two encodings that the paper compares with PU21 (Sec. C, in its supplement)
 
 M1, M2, C1, C2, C3 = 2610 / 16384, 2523 / 32, 3424 / 4096, 2413 / 128, 2392 / 128  # SMPTE ST 2084
 
@@ -64,12 +79,3 @@ ENCODINGS = {
     "pq": Encoding(pq_encode, pq_decode),
     "linear": Encoding(linear_encode, linear_decode),
 }
-
-
-def scale_to_peak(linear: Tensor, peak: float = PEAK_NITS) -> Tensor:
-    """Section 3.1: scale one picture so that its largest channel value is `peak`. Black stays black."""
-    linear = linear.clamp(min=0)
-    brightest = linear.amax(0).flatten()
-    first, second = brightest.topk(min(2, len(brightest))).values[[0, -1]]
-    top = torch.minimum(first, 64 * second) if second > 0 else first  # one hot pixel must not blacken the rest
-    return (linear / top.clamp(min=1e-30)).clamp(max=1) * peak

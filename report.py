@@ -1,4 +1,9 @@
-"""Tables and figures for evaluate.py. A figure is an sRGB picture, (3, H, W)."""
+"""Tables and figures for evaluate.py, with no plotting library. A figure is an sRGB picture, (3, H, W).
+
+A mean alone hides how much pictures differ, so every figure in a summary comes with its standard deviation.
+
+    python -c "import report; report.summary('method', {'a': [{'dB': 30}, {'dB': 34}]})"
+"""
 
 from collections.abc import Mapping, Sequence
 
@@ -8,6 +13,7 @@ import torch.nn.functional as F
 from PIL import Image, ImageDraw
 from torch import Tensor
 
+import hdr_io
 import rgb
 
 INKS = ("black", "red", "green", "blue", "darkorange", "purple")
@@ -30,16 +36,19 @@ def spread(values: Sequence[float]) -> str:
 def summary(title: str, scores: Mapping[str, Sequence[Mapping[str, float]]]) -> None:
     """One row for each method, from its scores on each picture."""
     metrics = list(next(iter(scores.values()))[0])
-    table(
-        [title, *metrics],
-        [[name, *(spread([row[m] for row in rows]) for m in metrics)] for name, rows in scores.items()],
-    )
+    rows = [[name, *(spread([row[m] for row in pictures]) for m in metrics)] for name, pictures in scores.items()]
+    table([title, *metrics], rows)
 
 
 def labelled(srgb: Tensor, text: str) -> Tensor:
     image = Image.fromarray(rgb.to_bytes(srgb))
     ImageDraw.Draw(image).text((3, 2), text, "yellow", stroke_width=1, stroke_fill="black")
     return rgb.from_array(np.asarray(image))
+
+
+def strips(pictures: Sequence[Tensor]) -> Tensor:
+    """The EV strips of these linear pictures in a row, each exposed to put its median at middle grey."""
+    return torch.cat([hdr_io.ev_strip(x * rgb.MIDDLE_GREY / x.median()) for x in pictures], dim=2)
 
 
 def stacked(figures: Sequence[Tensor]) -> Tensor:

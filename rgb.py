@@ -1,9 +1,11 @@
-"""The colour and size arithmetic that every other module shares.
+"""What a pixel's three numbers mean, and the arithmetic on them that every other module shares.
 
-A picture is a float32 tensor of shape (3, H, W), and a batch is (B, 3, H, W). `linear` means proportional
-to light, with Rec.709 primaries unless said otherwise. `srgb` means an ordinary photo's values in [0, 1].
+A picture is a float32 tensor of shape (3, H, W), and a batch is (B, 3, H, W). `linear` values are proportional to
+light. An ordinary photo holds `srgb` values instead: cut off at white, and bent by a curve that gives the shadows more
+of its 256 levels. Which red, green and blue are meant is set by the primaries. They are those of ordinary screens,
+Rec.709, unless a name or comment says otherwise, and a 3x3 matrix converts linear values from one set to another.
 
-    python -c "import torch, rgb; print(rgb.to_srgb(torch.tensor(0.18)))"
+    python -c "import torch, rgb; print(rgb.to_srgb(torch.tensor([0.01, rgb.MIDDLE_GREY, 1, 50])))"
 """
 
 import math
@@ -14,12 +16,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+MIDDLE_GREY = 0.18  # the share of white that looks half as bright
 REC709 = (0.64, 0.33, 0.30, 0.60, 0.15, 0.06, 0.3127, 0.3290)  # x and y of red, green, blue and white
 BRADFORD = np.array([[0.8951, 0.2664, -0.1614], [-0.7502, 1.7135, 0.0367], [0.0389, -0.0685, 1.0296]])
 
 
 def luminance(linear: Tensor) -> Tensor:
-    """(..., 3, H, W) to (..., 1, H, W)."""
+    """How bright the eye finds each pixel: (..., 3, H, W) to (..., 1, H, W)."""
     red, green, blue = linear.split(1, dim=-3)
     return 0.2126 * red + 0.7152 * green + 0.0722 * blue
 
@@ -39,7 +42,7 @@ def transform(matrix: Tensor, picture: Tensor) -> Tensor:
 
 
 def to_xyz(chromaticities: Sequence[float]) -> np.ndarray:
-    """The matrix from RGB with these primaries and white to CIE XYZ."""
+    """The matrix from RGB with these primaries and white to CIE XYZ, the standard in which all colours are defined."""
     x, y = np.reshape(chromaticities, (4, 2)).T
     xyz = np.stack([x, y, 1 - x - y])  # columns: red, green, blue, white
     return xyz[:, :3] * np.linalg.solve(xyz[:, :3], xyz[:, 3] / y[3])
@@ -54,16 +57,26 @@ def to_rec709(chromaticities: Sequence[float]) -> Tensor:
     return torch.from_numpy(np.linalg.solve(target, source)).float()
 
 
-def resize(picture: Tensor, size: Sequence[int], antialias: bool = True) -> Tensor:
-    """Bilinear, which never rings: one overshoot beside a sun would be a black or blinding ring."""
-    return F.interpolate(picture[None], tuple(size), mode="bilinear", antialias=antialias)[0]
+def resize(picture: Tensor, size: Sequence[int], antialias: bool = True, mode: str = "bilinear") -> Tensor:
+    """Linear light must stay bilinear, which never overshoots: beside a sun, that would be a black or blinding ring."""
+    return F.interpolate(picture[None], tuple(size), mode=mode, antialias=antialias)[0]
 
 
-def fit(size: Sequence[int], pixels: int, multiple: int = 1) -> tuple[int, int]:
-    """The (height, width) with the aspect of `size`, about `pixels` pixels, and sides a multiple of `multiple`."""
+def fit(size: Sequence[int], pixels: int) -> tuple[int, int]:
+    """The (height, width) with the aspect of `size` and about `pixels` pixels."""
     scale = math.sqrt(pixels / (size[0] * size[1]))
-    height, width = (max(1, round(side * scale / multiple)) * multiple for side in size)
-    return height, width
+    return max(1, round(size[0] * scale)), max(1, round(size[1] * scale))
+
+
+def shrunk(picture: Tensor, pixels: int) -> Tensor:
+    """With at most about this many pixels."""
+    return resize(picture, fit(picture.shape[1:], pixels)) if picture[0].numel() > pixels else picture
+
+
+def at_most(picture: Tensor, longest: int) -> Tensor:
+    """With no side longer than this."""
+    scale = longest / max(picture.shape[1:])
+    return resize(picture, [max(1, round(side * scale)) for side in picture.shape[1:]]) if scale < 1 else picture
 
 
 def quantile(values: Tensor, share: float) -> float:
@@ -74,6 +87,11 @@ def from_array(pixels: np.ndarray) -> Tensor:
     """(H, W, C), as file libraries hold pictures, to (C, H, W). Integers are scaled to [0, 1]."""
     picture = torch.from_numpy(np.array(pixels.transpose(2, 0, 1), dtype=np.float32, order="C"))
     return picture.div_(np.iinfo(pixels.dtype).max) if pixels.dtype.kind == "u" else picture
+
+
+def from_signed(picture: Tensor) -> Tensor:
+    """A network's [-1, 1] to [0, 1]."""
+    return (picture.clamp(-1, 1) + 1) / 2
 
 
 def to_bytes(srgb: Tensor) -> np.ndarray:

@@ -1,9 +1,9 @@
-"""Stable Diffusion 1.5's U-Net: it names the noise in a latent, given the timestep and CLIP's reading of the prompt.
+"""Stable Diffusion 1.5's U-Net: it predicts the noise in a latent, given the timestep and CLIP's reading of the prompt.
 
 Convolutions do the local work at four sizes. After most of them, a small transformer lets every position look at
 all the others and then at the prompt. The way up receives every result of the way down.
 
-    python train.py --task text --model sd15 --data my_hdrs/
+    python -c "import checkpoint, sd15_model as m; print(checkpoint.blank(m.UNet, m.Config()).mid_block)"
 """
 
 from dataclasses import dataclass
@@ -101,9 +101,8 @@ class UNet(nn.Module):
         time = self.time_embedding(sinusoids(timestep, self.config.block_out_channels[0]).to(text.dtype))
 
         def run(level: nn.Module, i: int, x: Tensor) -> Tensor:
-            return (
-                checkpoint(level, i, x, time, text, use_reentrant=False) if self.recompute else level(i, x, time, text)
-            )
+            inputs = (i, x, time, text)
+            return checkpoint(level, *inputs, use_reentrant=False) if self.recompute else level(*inputs)
 
         skips = [self.conv_in(latent.to(text.dtype, memory_format=torch.channels_last))]
         for level in self.down_blocks:

@@ -1,7 +1,8 @@
 """Cameras run forwards: from an HDR scene to the RAW file or JPEG that a camera would have saved.
 
 Training needs pairs of a capture and the true scene, and simulation makes as many as we like. The results are
-real files, in memory, so they go through the very code that reads a user's files, demosaicking and all.
+real files, in memory, so they go through the very code that reads a user's files. `raw_file` is all that a sensor
+does to light, in eight lines; a DNG is the open format for what it measured.
 
     python -c "import numpy, simulate; print(simulate.random_sensor(numpy.random.default_rng()))"
 """
@@ -23,16 +24,16 @@ CAMERAS = np.array([  # XYZ to camera RGB, as published in DNG files
     [[0.7034, -0.0804, -0.1014], [-0.4420, 1.2564, 0.2058], [-0.0851, 0.1994, 0.5758]],  # Canon EOS 6D
     [[0.8813, -0.3210, -0.1036], [-0.4703, 1.2868, 0.2021], [-0.1054, 0.1940, 0.6129]],  # Nikon D500
 ])  # fmt: skip
-BLACK, WHITE = 512, 16383  # 14 bits
-RGGB = ((0, 1), (1, 2))
+BLACK, WHITE = 512, 16383  # the raw values of no light and of too much, in 14 bits
+RGGB = ((0, 1), (1, 2))  # Bayer's mosaic: the colour that each pixel of a 2x2 cell measures
 
 
 @dataclass(frozen=True)
 class Sensor:
     model: int = 0  # a row of CAMERAS
-    balance: tuple[float, float, float] = (2.2, 1.0, 1.6)
-    shot: float = 2e-5  # variance = shot * value + read, with sensor white at 1
-    read: float = 1e-8
+    balance: tuple[float, float, float] = (2.2, 1.0, 1.6)  # the gains that make grey grey
+    shot: float = 2e-5  # the value of one electron, with sensor white at 1
+    read: float = 1e-8  # the variance that the electronics add
 
     def sees(self, linear: Tensor) -> Tensor:
         """Rec.709 to this camera's balanced RGB."""
@@ -47,12 +48,17 @@ def log_uniform(rng: np.random.Generator, low: float, high: float) -> float:
     return low * (high / low) ** rng.random()
 
 
+def gaussian(rng: np.random.Generator, shape: tuple[int, ...]) -> Tensor:
+    return torch.from_numpy(rng.standard_normal(shape, np.float32))
+
+
 def random_sensor(rng: np.random.Generator) -> Sensor:
     """Light from tungsten to shade, and noise from a large sensor at its base ISO to a phone at night."""
-    warmth, headroom = rng.normal(0, 0.3), rng.normal(0.8, 0.25)  # in stops
+    warmth, headroom = rng.normal(0, 0.3), rng.normal(0.8, 0.25)  # in stops: blue against red, and both against green
     balance = (max(1, 2 ** (headroom - warmth + 0.15)), 1.0, max(1, 2 ** (headroom + warmth - 0.15)))
-    shot = log_uniform(rng, 5e-6, 4e-3)
-    return Sensor(int(rng.integers(len(CAMERAS))), balance, shot, (shot * log_uniform(rng, 0.7, 12)) ** 2 + 1e-9)
+    shot, model = log_uniform(rng, 5e-6, 4e-3), int(rng.integers(len(CAMERAS)))
+    read_electrons = log_uniform(rng, 0.7, 12)
+    return Sensor(model, balance, shot, (shot * read_electrons) ** 2 + 1e-9)
 
 
 def exposure(linear: Tensor, clipped_share: float) -> float:
@@ -105,16 +111,15 @@ def dng(counts: np.ndarray, matrix: np.ndarray, balance: tuple[float, ...], tags
         if len(data) > 4:  # too long for the table, which then holds its position
             data, body = struct.pack("<I", 8 + len(body)), body + data + bytes(len(data) % 2)
         table.append(struct.pack("<HHI4s", number, kind, len(values), data))
-    return (
-        b"II*\0" + struct.pack("<I", 8 + len(body)) + body + struct.pack("<H", len(table)) + b"".join(table) + bytes(4)
-    )
+    header = b"II*\0" + struct.pack("<I", 8 + len(body))  # little-endian, and where the table starts
+    return header + body + struct.pack("<H", len(table)) + b"".join(table) + bytes(4)
 
 
 def tone_curve(linear: Tensor, strength: float) -> Tensor:
-    """A camera's look: more contrast, and a shoulder below white. Light above white passes unchanged."""
+    """A camera's look: more contrast, and a roll-off below white."""
     srgb = rgb.to_srgb(linear)
     curved = torch.lerp(srgb, srgb**2 * (3 - 2 * srgb), strength)
-    return rgb.from_srgb(curved) * linear.clamp(min=1)
+    return rgb.from_srgb(curved) * linear.clamp(min=1)  # to_srgb cut light above white to 1, and this gives it back
 
 
 def jpeg_file(linear: Tensor, quality: int = 95) -> bytes:
@@ -131,6 +136,14 @@ def random_look(rng: np.random.Generator) -> float:
 
 def random_photo(linear: Tensor, rng: np.random.Generator) -> Tensor:
     """The sRGB values that come back from a JPEG of this light, with some noise and some quality."""
-    noise = torch.from_numpy(rng.standard_normal(linear.shape, np.float32))
-    noisy = linear + noise * (linear * log_uniform(rng, 1e-6, 3e-4)).sqrt()
-    return rgb.from_array(np.asarray(Image.open(io.BytesIO(jpeg_file(noisy, int(rng.integers(80, 101)))))))
+    noisy = linear + gaussian(rng, linear.shape) * (linear * log_uniform(rng, 1e-6, 3e-4)).sqrt()
+    jpeg = jpeg_file(noisy, quality=int(rng.integers(80, 101)))
+    return rgb.from_array(np.asarray(Image.open(io.BytesIO(jpeg))))
+
+
+def render_ldr(linear: Tensor, rng: np.random.Generator, night: bool = False) -> Tensor:
+    """An ordinary sRGB photo of a scene: automatic exposure, give or take, and a soft roll-off towards white."""
+    wanted = (0.03 if night else 0.17) * 2 ** rng.normal(0, 0.25)  # the geometric mean that the exposure aims at
+    mean = (rgb.luminance(linear) + 1e-3 * linear.median() + 1e-12).log().mean().exp()
+    exposed = linear * wanted / mean
+    return rgb.to_srgb(exposed / (1 + exposed**2).sqrt())

@@ -3,7 +3,7 @@
 CLIP was trained to match captions with pictures, and each of its tokens sees only those before it. T5 is a language
 model whose tokens all see each other, padding included.
 
-    python sample.py --prompt "a candle in a dark hall"
+    python -c "import text_encoder as m; print(m.distance_buckets(6, m.T5Config()))"
 """
 
 import math
@@ -78,10 +78,8 @@ def distance_buckets(length: int, config: T5Config) -> Tensor:
     offset = torch.arange(length) - torch.arange(length)[:, None]
     side, distance = config.relative_attention_num_buckets // 2, offset.abs()
     near = side // 2
-    far = (
-        near
-        + ((distance / near).log() / math.log(config.relative_attention_max_distance / near) * (side - near)).long()
-    )
+    log_scale = (distance / near).log() / math.log(config.relative_attention_max_distance / near)  # 0 to 1
+    far = near + (log_scale * (side - near)).long()
     return (offset > 0) * side + torch.where(distance < near, distance, far.clamp(max=side - 1))
 
 

@@ -46,15 +46,14 @@ class CLIPTokenizer:
 
     def split(self, text: str) -> Iterator[str]:
         """Lower-case runs of letters, single digits, runs of other marks, and English endings such as 's."""
-        text = "".join(
-            c for c in text if c in "\t\n\r" or (unicodedata.category(c) not in ("Cc", "Cf") and c != "\ufffd")
-        )
-        text = unicodedata.normalize("NFC", self.IDEOGRAPHS.sub(r" \1 ", text)).lower()
-        # `re` has no classes for Unicode's letters and numbers, so match on a copy that has stand-ins for them.
-        classes = {"L": "a", "N": "0"}
-        outline = "".join(
-            c if c.isascii() or c.isspace() else classes.get(unicodedata.category(c)[0], "!") for c in text
-        )
+        visible = [c for c in text if c in "\t\n\r" or unicodedata.category(c) not in ("Cc", "Cf")]
+        text = self.IDEOGRAPHS.sub(r" \1 ", "".join(visible).replace("\ufffd", ""))
+        text = unicodedata.normalize("NFC", text).lower()
+
+        def stand_in(c: str) -> str:  # `re` has no classes for Unicode's letters and numbers, so match on a copy
+            return c if c.isascii() or c.isspace() else {"L": "a", "N": "0"}.get(unicodedata.category(c)[0], "!")
+
+        outline = "".join(map(stand_in, text))
         for match in re.finditer(r"'(?:s|t|re|ve|m|ll|d)|[a-z]+|[0-9]|[^\sa-z0-9]+", outline):
             yield text[match.start() : match.end()]
 
@@ -68,7 +67,11 @@ class CLIPTokenizer:
 
 
 class CharacterMap:
-    """SentencePiece's table of look-alike characters, such as the ligature fi. It is stored as a double-array trie."""
+    """SentencePiece's table of look-alike characters, such as the ligature fi. A first reading can skip it.
+
+    It is stored as a double-array trie. Each 32-bit node packs its byte (bits 0-7), whether an entry ends there (bit 8)
+    and the offset of its children (bits 10-30, times 256 if bit 9 is set). A node with bit 31 set holds a value.
+    """
 
     def __init__(self, blob: bytes) -> None:
         (size,) = struct.unpack_from("<I", blob)
@@ -127,7 +130,8 @@ class T5Tokenizer:
                 if piece := self.pieces.get(word[start:end], self.unknown if start == end - 1 else None):
                     options.append((best[start][0] + piece[1], [*best[start][1], piece[0]]))
             best.append(max(options, key=lambda option: option[0]))
-        return [n for n, run in groupby(best[-1][1]) for n in ([n] if n == self.UNKNOWN else run)]
+        runs = groupby(best[-1][1])
+        return [n for first, run in runs for n in ([first] if first == self.UNKNOWN else run)]  # unknowns merge
 
 
 FILLER = {"pu21", "a", "an", "the", "and", "at", "by", "in", "of", "on", "over", "under", "with"}

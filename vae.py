@@ -1,9 +1,9 @@
 """The autoencoder of FLUX, SD-1.5 and nano: pictures in [-1, 1] to small latents, and back.
 
-It was trained on ordinary photos and knows nothing of HDR. The paper's finding (section 3.2) is that it need not:
-a PU21 picture looks enough like a photo to pass through unharmed.
+Diffusion runs on the latent, which is 8 times smaller each way (4 in nano). The VAE was trained on ordinary photos and
+knows nothing of HDR. The paper's finding (Sec. 3.2) is that it need not: a PU21 picture passes through unharmed.
 
-    python train.py --task vae
+    python evaluate.py vae --model nano --size 64
 """
 
 from collections.abc import Callable
@@ -25,7 +25,7 @@ class Config:  # the defaults are SD-1.5's
     layers_per_block: int = 2
     latent_channels: int = 4
     norm_num_groups: int = 32
-    scaling_factor: float = 0.18215
+    scaling_factor: float = 0.18215  # with the shift, it gives the latents the unit variance of the noise
     shift_factor: float = 0.0
     use_quant_conv: bool = True
     use_post_quant_conv: bool = True
@@ -77,10 +77,8 @@ class Coder(nn.Module):
         self.conv_in = nn.Conv2d(3 if encoder else config.latent_channels, widths[0], 3, padding=1)
         self.levels = nn.Sequential()
         for i, width in enumerate(widths):
-            more = i < len(widths) - 1
-            self.levels.append(
-                Level(widths[max(0, i - 1)], width, count, groups, more and encoder, more and not encoder)
-            )
+            in_width, more = widths[max(0, i - 1)], i < len(widths) - 1
+            self.levels.append(Level(in_width, width, count, groups, down=more and encoder, up=more and not encoder))
         self.mid_block = Middle(config.block_out_channels[-1], groups)
         self.conv_norm_out = nn.GroupNorm(groups, widths[-1], 1e-6)
         self.conv_out = nn.Conv2d(widths[-1], 2 * config.latent_channels if encoder else 3, 3, padding=1)
@@ -104,8 +102,8 @@ def blended_tiles(function: Callable[[Tensor], Tensor], x: Tensor, cell: int, ou
     for top, left in product(*(range(0, max(1, side - OVERLAP), TILE - OVERLAP) for side in (height, width))):
         tile = function(x[..., top // cell : (top + TILE) // cell, left // cell : (left + TILE) // cell])
         fade = torch.outer(*(torch.bartlett_window(n + 2, False, device=x.device)[1:-1] for n in tile.shape[2:]))
-        y, x0 = top // out_cell, left // out_cell
-        margins = (x0, width // out_cell - x0 - tile.shape[3], y, height // out_cell - y - tile.shape[2])
+        row, column = top // out_cell, left // out_cell
+        margins = (column, width // out_cell - column - tile.shape[3], row, height // out_cell - row - tile.shape[2])
         total, weight = total + F.pad(tile * fade, margins), weight + F.pad(fade, margins)
     return torch.as_tensor(total / weight)
 
@@ -118,6 +116,9 @@ class VAE(nn.Module):
         self.encoder, self.decoder = Coder(config, encoder=True), Coder(config, encoder=False)
         self.quant_conv = nn.Conv2d(2 * channels, 2 * channels, 1) if config.use_quant_conv else nn.Identity()
         self.post_quant_conv = nn.Conv2d(channels, channels, 1) if config.use_post_quant_conv else nn.Identity()
+
+    def latent_shape(self, height: int, width: int) -> tuple[int, int, int]:
+        return self.config.latent_channels, height // self.config.stride, width // self.config.stride
 
     def encode(self, pictures: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and standard deviation of the latent, on the denoiser's scale. A latent is mean + std * noise."""

@@ -1,6 +1,8 @@
 """The time and peak memory of the commands that users call, on one real RAW file and on simulated ones.
 
-python -m benchmarks.commands my_raws/a.ARW
+Each starts cold, in a process of its own.
+
+    python -m benchmarks.commands my_raws/a.ARW
 """
 
 import argparse

@@ -20,6 +20,7 @@ import hdr_metrics
 import report
 import rgb
 import x2hdr
+from options import Options
 
 GAIN = 8
 
@@ -41,10 +42,10 @@ def main() -> None:
     model, rows = x2hdr.load("raw"), []
     for path in args.files:
         original = camera.develop(path)
-        truth = GAIN * rgb.transform(original.matrix, original.linear)
+        truth = GAIN * original.rec709()
         capture, rivals = camera.develop_open(brightened(path)), capture_experiments.libraw(brightened(path))
         best = max(rivals.values(), key=lambda picture: hdr_metrics.capture_psnr(picture, truth))
-        noisy, clean = (x2hdr.reconstruct(model, capture, "", x2hdr.Options(denoise=on)) for on in (False, True))
+        noisy, clean = (x2hdr.reconstruct(model, capture, "", Options(denoise=on)) for on in (False, True))
         small = [rgb.resize(x, [side // 8 for side in x.shape[1:]]) for x in (best, clean, truth)]
         pairs = (best, truth), (noisy, truth), (clean, truth), (small[0], small[2]), (small[1], small[2])
         scores = [f"{hdr_metrics.capture_psnr(*pair):.1f}" for pair in pairs]

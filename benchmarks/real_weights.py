@@ -1,16 +1,18 @@
 """Check our VAE and T5 on real public weights against diffusers and transformers, and measure banding (D.10).
 
-python -m benchmarks.real_weights
+It downloads 640 MB.
+
+    python -m benchmarks.real_weights
 """
 
 import diffusers
 import torch
 import transformers
 
-import backbones
 import checkpoint
 import hdr_io
 import hdr_metrics
+import parts
 import rgb
 import tokenizer
 import vae
@@ -20,12 +22,12 @@ from x2hdr_assets import ASSETS
 VAE, T5 = "stabilityai/sd-vae-ft-mse", "google/flan-t5-small"
 
 
-def load(repository: str, part: backbones.Part) -> torch.nn.Module:
+def load(repository: str, part: parts.Part) -> torch.nn.Module:
     source = checkpoint.Source(repository)
     tensors = source.tensors("", part.stem)
-    if part is backbones.T5:  # this repository also holds the decoder
+    if part is parts.T5:  # this repository also holds the decoder
         tensors = {name: value for name, value in tensors.items() if name.startswith(("shared", "encoder"))}
-    network = checkpoint.blank(part.network, checkpoint.to_config(part.config, source.config("")))
+    network = part._replace(folder="").blank(source)
     return checkpoint.fill(network, tensors, part.layout)
 
 
@@ -38,9 +40,9 @@ def main() -> None:
     ids = torch.tensor(
         [tokenizer.T5Tokenizer(checkpoint.Source(T5).file("tokenizer.json"))("PU21, a candle in a café")]
     )
-    compare("T5 encoder", load(T5, backbones.T5)(ids), transformers.T5EncoderModel.from_pretrained(T5)(ids)[0])
+    compare("T5 encoder", load(T5, parts.T5)(ids), transformers.T5EncoderModel.from_pretrained(T5)(ids)[0])
 
-    coder, oracle = load(VAE, backbones.VAE), diffusers.AutoencoderKL.from_pretrained(VAE)
+    coder, oracle = load(VAE, parts.VAE), diffusers.AutoencoderKL.from_pretrained(VAE)
     assert isinstance(coder, vae.VAE)
     picture = x2hdr.to_model(rgb.resize(hdr_io.read(ASSETS / "starter/lobby.exr"), (128, 256)))[None]
     latent, expected = coder.encode(picture)[0], oracle.encode(picture).latent_dist.mean

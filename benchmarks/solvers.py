@@ -1,14 +1,18 @@
 """How close each solver comes to the converged picture on nano, for a number of steps.
 
-python -m benchmarks.solvers
+The reference is the same noise, solved in 200 steps.
+
+    python -m benchmarks.solvers
 """
 
 import torch
 
 import hdr_metrics
+import loader
 import report
 import rgb
 import x2hdr
+from options import Options
 
 PROMPTS = (
     "a street at night",
@@ -24,11 +28,11 @@ TRIALS = (("euler", 30), ("euler", 15), ("multistep", 15), ("multistep", 12), ("
 @torch.no_grad()
 def main() -> None:
     model = x2hdr.load("text", "nano", dtype="float32")
+    assert isinstance(model, loader.LatentModel)
 
     def draw(solver: str, steps: int) -> list[torch.Tensor]:
-        assert model.backbone
-        options = [x2hdr.Options(seed=seed, solver=solver, steps=steps) for seed in range(len(PROMPTS))]
-        return [x2hdr.draw(model, model.backbone, prompt, None, o) for prompt, o in zip(PROMPTS, options, strict=True)]
+        options = [Options(seed=seed, solver=solver, steps=steps) for seed in range(len(PROMPTS))]
+        return [x2hdr.draw(model, prompt, None, o) for prompt, o in zip(PROMPTS, options, strict=True)]
 
     converged, scores = draw("multistep", 200), {}
     for solver, steps in TRIALS:

@@ -23,6 +23,7 @@ from torch import Tensor, nn
 
 import backbones
 import devices
+import diffusion
 import flux_model
 import layouts
 import lora
@@ -80,10 +81,10 @@ def ours(case: str, size: int, args: argparse.Namespace, device: torch.device, d
     layers, rank = (backbone.condition_layers, 128) if case == "raw" else (backbone.lora_layers, 32)
     updates = small_lora(network, layers, rank, case == "raw", torch.device("cpu"))
     backbone.adapter = lora.Adapter({} if case == "train" else {"transformer": updates}, conditional=case == "raw")
-    backbone.training = case == "train"
+    backbone.workload = devices.Workload(size**2, training=case == "train")
     if args.room is not None:
         devices.room = lambda device, reserve=0: int(args.room * devices.GB)
-    backbone.denoiser = backbone.prepare(network, backbones.TRANSFORMER, dtype)
+    backbone.denoiser = backbone.prepare(network, "transformer", dtype)
     if args.compile:
         for block in (*network.double_blocks, *network.single_blocks):
             block.compile()
@@ -95,9 +96,9 @@ def ours(case: str, size: int, args: argparse.Namespace, device: torch.device, d
         return lambda: timed(lambda: train_step(lambda: backbone.loss(z, z, t, text, None).mean(), optimiser, z, dtype))
 
     def run() -> float:
-        bound = []
-        once = timed(lambda: bound.append(backbone.bind(text, z if case == "raw" else None, 3.5, t.expand(STEPS, 1))))
-        return once / STEPS + timed(lambda: bound[0](z, t))
+        bound, times = [], diffusion.flow_times(STEPS)
+        once = timed(lambda: bound.append(backbone.velocity(text, z if case == "raw" else None, 3.5, times)))
+        return once / STEPS + timed(lambda: bound[0](z, z.new_full((1,), times[0])))
 
     return run
 
@@ -215,7 +216,7 @@ def main() -> None:
     )
     parser.add_argument("--compile", action="store_true", help="torch.compile our FLUX blocks")
     parser.add_argument("--device")
-    parser.add_argument("--dtype", choices=devices.DTYPES)
+    parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"])
     args = parser.parse_args()
 
     device, dtype = devices.choose(args.device, args.dtype)

@@ -6,6 +6,7 @@ from pkgutil import resolve_name
 
 import pytest
 
+import settings
 import train
 
 ROOT = Path(train.__file__).parent
@@ -37,5 +38,5 @@ def test_the_table_of_defaults_is_the_codes():
         for key in ((m, t) for m in re.findall(r"[\w-]+", models) for t in re.findall(r"[\w-]+", tasks)):
             found[key] = [float(n.strip() or 0) for n in numbers]
     assert found == {
-        key: [d.get(n, 0) for n in ("size", "steps", "batch", "lr", "rank")] for key, d in train.DEFAULTS.items()
+        key: [d.get(n, 0) for n in ("size", "steps", "batch", "lr", "rank")] for key, d in settings.DEFAULTS.items()
     }

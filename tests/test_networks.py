@@ -10,6 +10,7 @@ import devices
 import flux_model
 import layers
 import lora
+import parts
 import vae
 import x2hdr
 
@@ -45,7 +46,7 @@ def test_flux(flux):
     from diffusers import FluxTransformer2DModel
 
     z, t, text = torch.randn(2, 6, 6, 10), torch.tensor([0.3, 0.9]), random_text()
-    ours = backbones.Flux(str(flux), *CPU).bind(text, None, 3.5, t[None])(z, t)
+    ours = backbones.Flux(str(flux), *CPU).velocity(text, None, 3.5)(z, t)
     close(ours, oracle_velocity(FluxTransformer2DModel.from_pretrained(flux / "transformer"), z, t, text, 3.5))
 
 
@@ -67,9 +68,9 @@ def test_text_encoders(flux):
     from transformers import CLIPTextModel, T5EncoderModel
 
     backbone, ids = backbones.Flux(str(flux), *CPU), torch.randint(3, 40, (2, 200))
-    close(backbone.read(backbones.T5)(ids), T5EncoderModel.from_pretrained(flux / "text_encoder_2")(ids)[0])
+    close(backbone.read(parts.T5)(ids), T5EncoderModel.from_pretrained(flux / "text_encoder_2")(ids)[0])
     ids = torch.cat([ids[:, :9], torch.full((2, 68), 516)], dim=1)
-    states, pooled = backbone.read(backbones.CLIP)(ids)
+    states, pooled = backbone.read(parts.CLIP)(ids)
     theirs = CLIPTextModel.from_pretrained(flux / "text_encoder")(ids)
     close(states, theirs.last_hidden_state)
     close(pooled, theirs.pooler_output)
@@ -81,7 +82,7 @@ def test_sd15_sampling_at_an_odd_size(sd15):
 
     backbone, z = backbones.SD15(str(sd15), *CPU), torch.randn(1, 4, 7, 10)
     text = next(backbone.encode_text(["a lamp"]))
-    ours = backbone.sample(z, text, None, 3, 4.0, "euler", lambda: None)
+    ours = backbone.run(z, text, None, 3, 4.0, "euler")
     unet, scheduler = (
         UNet2DConditionModel.from_pretrained(sd15 / "unet"),
         DDIMScheduler.from_pretrained(sd15 / "scheduler"),
@@ -101,7 +102,7 @@ def test_the_cached_condition_equals_one_masked_sequence(flux):
     updates = {name: update._replace(B=0.3 * torch.randn_like(update.B)) for name, update in updates.items()}
     backbone.adapter = lora.Adapter({"transformer": updates}, conditional=True)
     z, condition = torch.randn(2, 1, 6, 4, 6)
-    cached = backbone.bind(text, condition, 3.5, t[None])(z, t)
+    cached = backbone.velocity(text, condition, 3.5)(z, t)
 
     plain, adapted = backbone.denoiser, backbone.condition_reader
     now, zero = plain.modulation(t, 3.5, text.pooled), plain.modulation(0 * t, 3.5, text.pooled)
@@ -131,7 +132,7 @@ def test_the_cached_condition_equals_one_masked_sequence(flux):
         xs = [x + m[2] * b.out(torch.cat([a, F.gelu(b.mlp_in(h), approximate="tanh")], -1)) for b, x, h, a, m in parts]
     scale, shift = now[-1].chunk(2, -1)
     close(cached, F.pixel_shuffle(layers.to_grid(plain.image_out(flux_model.modulate(xs[1], shift, scale)), 2), 2))
-    assert not torch.allclose(cached, backbone.bind(text, None, 3.5, t[None])(z, t), atol=1e-2)
+    assert not torch.allclose(cached, backbone.velocity(text, None, 3.5)(z, t), atol=1e-2)
 
 
 def test_written_out_attention_equals_the_fused_kernel():

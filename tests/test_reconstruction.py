@@ -17,6 +17,7 @@ import photo
 import rgb
 import simulate
 import x2hdr
+from options import Options
 from simulate import Sensor
 
 CEILING = torch.tensor([2.0, 1.0, 1.5]).view(3, 1, 1)
@@ -31,9 +32,13 @@ def clip(truth):
     return camera.Capture(truth.minimum(CEILING), (truth >= CEILING).half(), CEILING)
 
 
+def fused(capture, guess):
+    return fuse.fuse(capture, guess, capture.shrunk(guess.shape[1:]))
+
+
 def test_fusion_keeps_what_was_measured_and_never_goes_below_the_clip(scene):
     capture = clip(scene)
-    result, clipped = fuse.fuse(capture, torch.rand(3, 20, 40)), capture.clipped > 0
+    result, clipped = fused(capture, torch.rand(3, 20, 40)), capture.clipped > 0
     assert torch.equal(result[~clipped], scene[~clipped])
     assert (result >= capture.linear).all()
 
@@ -43,7 +48,7 @@ def test_fusion_undoes_a_models_exposure_and_colour_drift(scene):
     drifted = small * torch.tensor([300.0, 240, 200]).view(3, 1, 1) * torch.linspace(0.8, 1.2, 256)
     exact, matched, none = (
         hdr_metrics.capture_psnr(x, scene)
-        for x in (*(fuse.fuse(clip(scene), g) for g in (small, drifted)), clip(scene).linear)
+        for x in (*(fused(clip(scene), g) for g in (small, drifted)), clip(scene).linear)
     )
     assert matched > exact - 1 and matched > none + 6
 
@@ -51,15 +56,15 @@ def test_fusion_undoes_a_models_exposure_and_colour_drift(scene):
 def test_detail_comes_from_the_channels_that_did_not_clip():
     truth = (1.1 + 0.25 * torch.rand(1, 64, 64)).repeat(3, 1, 1)
     truth[:, :, :16] = 0.5
-    result = fuse.fuse(clip(truth), rgb.resize(truth, (8, 8)))
+    result = fused(clip(truth), rgb.resize(truth, (8, 8)))
     assert (result - truth)[:, :, 32:].abs().max() < 0.03
 
 
 def test_bands_do_not_show(scene, monkeypatch):
     guess = rgb.resize(scene, (40, 80))
-    whole = fuse.fuse(clip(scene), guess)
+    whole = fused(clip(scene), guess)
     monkeypatch.setattr(fuse, "BAND", 7 * 512)
-    assert_close(fuse.fuse(clip(scene), guess), whole)
+    assert_close(fused(clip(scene), guess), whole)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -106,7 +111,7 @@ def test_a_clipped_lamp_beats_every_constant_gain(task):
     else:
         Path("a.jpg").write_bytes(simulate.jpeg_file(truth))
         capture = photo.read(Path("a.jpg"))
-    result, lamp = x2hdr.reconstruct(x2hdr.load(task), capture, "", x2hdr.Options()), truth >= 1
+    result, lamp = x2hdr.reconstruct(x2hdr.load(task), capture, "", Options()), truth >= 1
     flat = max(
         hdr_metrics.pu21_psnr(torch.full_like(truth[lamp], 100 * gain), 100 * truth[lamp]) for gain in range(1, 16)
     )

@@ -13,6 +13,7 @@ import hdr_io
 import hdr_metrics
 import layouts
 import lora
+import parts
 import photo
 import sample
 import tokenizer
@@ -45,9 +46,9 @@ def test_tokenizers(data):
 
 def test_the_single_file_miniature(data):
     backbone = backbones.Flux(str(data / "reference/flux"), *CPU)
-    from_shards = backbone.read(backbones.TRANSFORMER).state_dict()
+    from_shards = backbone.read(parts.TRANSFORMER).state_dict()
     backbone.single_file = data / "reference/single_file/flux1-dev.safetensors"
-    assert_close(backbone.read(backbones.TRANSFORMER).state_dict(), from_shards)
+    assert_close(backbone.read(parts.TRANSFORMER).state_dict(), from_shards)
 
 
 def manifest(data, name):
@@ -58,15 +59,15 @@ def manifest(data, name):
 @pytest.mark.parametrize(
     ("name", "model", "part", "layout"),
     [
-        ("flux_transformer", "flux", backbones.TRANSFORMER, None),
-        ("flux_transformer_single_file", "flux", backbones.TRANSFORMER, layouts.FLUX_SINGLE_FILE),
-        ("flux_vae", "flux", backbones.VAE, None),
-        ("flux_clip_l", "flux", backbones.CLIP, None),
-        ("flux_t5xxl", "flux", backbones.T5, None),
-        ("t5xxl_single_file", "flux", backbones.T5, None),
-        ("sd15_unet", "sd15", backbones.UNET, None),
-        ("sd15_vae", "sd15", backbones.VAE, None),
-        ("sd15_clip_l", "sd15", backbones.CLIP, None),
+        ("flux_transformer", "flux", parts.TRANSFORMER, None),
+        ("flux_transformer_single_file", "flux", parts.TRANSFORMER, layouts.FLUX_SINGLE_FILE),
+        ("flux_vae", "flux", parts.VAE, None),
+        ("flux_clip_l", "flux", parts.CLIP, None),
+        ("flux_t5xxl", "flux", parts.T5, None),
+        ("t5xxl_single_file", "flux", parts.T5, None),
+        ("sd15_unet", "sd15", parts.UNET, None),
+        ("sd15_vae", "sd15", parts.VAE, None),
+        ("sd15_clip_l", "sd15", parts.CLIP, None),
     ],
 )
 def test_full_size_models_take_every_real_key(data, name, model, part, layout):
@@ -74,7 +75,7 @@ def test_full_size_models_take_every_real_key(data, name, model, part, layout):
         backbones.BACKBONES[model](str(data / "reference/manifests/configs" / model), *CPU),
         manifest(data, name),
     )
-    network = checkpoint.fill(backbone.blank(part), tensors, layout or part.layout)
+    network = checkpoint.fill(part.blank(backbone.source), tensors, layout or part.layout)
     in_file = sum(v.numel() for k, v in tensors.items() if not k.endswith(layouts.UNUSED))
     assert sum(p.numel() for p in network.parameters()) == in_file
 

@@ -67,7 +67,7 @@ def test_each_broken_file_gets_one_line_and_the_rest_finish(scene, capfd):
 
 
 def test_the_wrong_flag_is_told_before_a_model_opens(scene, capsys, monkeypatch):
-    monkeypatch.delattr(x2hdr, "load")
+    monkeypatch.delattr(loader, "load")
     Image.new("RGB", (8, 8)).save("a.JPG")
     assert sample.main(["--raw", "a.JPG"]) == 1 and "use --ldr" in capsys.readouterr().err
     assert sample.main(["--ldr", str(save_dng("a.dng", scene))]) == 1 and "use --raw" in capsys.readouterr().err

@@ -24,6 +24,7 @@ import hdr_io
 import latent_recipes
 import layouts
 import sample
+import settings
 import train
 import trainer
 import x2hdr
@@ -43,12 +44,12 @@ def short_validation(monkeypatch):
 
 
 def weights(folder):
-    tensors = checkpoint.read(Path(folder, trainer.STATE))[0]
+    tensors = checkpoint.read(Path(folder, settings.STATE))[0]
     return {name: value.clone() for name, value in tensors.items() if name.startswith("weight/")}
 
 
 def steps_done(folder):
-    return len(checkpoint.read(Path(folder, trainer.STATE))[0]["log"])
+    return len(checkpoint.read(Path(folder, settings.STATE))[0]["log"])
 
 
 @pytest.mark.parametrize(
@@ -224,13 +225,12 @@ def test_diffusers_draws_the_same_picture_with_our_lora(text_run):
 
 
 def test_loss_and_gradients_match_diffusers_with_peft(text_run):
-    recipe = latent_recipes.LoRA(train.make_settings({"out": "run"}, True, 1))
-    trainer.Trainer(recipe).restore()
+    recipe = trainer.Trainer(latent_recipes.LoRA, settings.choose({"out": "run"}, resume=True), resume=True).recipe
     batch = default_collate([recipe.example(np.random.default_rng(i), False) for i in range(2)])
     ours = recipe(batch)
     ours.backward()
 
-    x0, noise, mu = batch["latents"][:, 0], batch["noise"], 0.5 + 0.65 * (4 - 256) / 3840
+    x0, noise, mu = batch["x0"], batch["noise"], 0.5 + 0.65 * (4 - 256) / 3840
     t = torch.sigmoid(torch.distributions.Normal(0, 1).icdf(batch["u"].float()) + mu)
     z = (1 - t.view(2, 1, 1, 1)) * x0 + t.view(2, 1, 1, 1) * noise
     text_run.transformer.requires_grad_()

@@ -17,6 +17,7 @@ import backbones
 import checkpoint
 import layouts
 import lora
+import parts
 import x2hdr
 
 CPU = torch.device("cpu"), torch.float32
@@ -68,11 +69,15 @@ def test_any_set_of_layers_survives_writing_and_reading(request, kind, seed):
     backbone = backbones.BACKBONES[name](str(request.getfixturevalue(name)), *CPU)
     updates = lora.fresh(backbone.denoiser, backbone.condition_layers if conditional else ".", 1 + seed, conditional)
     chosen = {k: u._replace(B=torch.randn_like(u.B)) for k, u in random.Random(seed).sample(list(updates.items()), 9)}
-    naming = ("", layouts.EASYCONTROL) if conditional else (f"{backbone.part.folder}.", backbone.part.layout)
+    naming = (
+        ("", layouts.EASYCONTROL)
+        if conditional
+        else (f"{backbone.denoiser_part.folder}.", backbone.denoiser_part.layout)
+    )
     lora.write(Path("l.safetensors"), lora.apply(backbone.denoiser, chosen), *naming, {})
     adapter = lora.read(Path("l.safetensors"), backbone.lora_targets())
     assert adapter.conditional == conditional
-    assert_close(adapter.updates[backbone.part.folder], chosen)
+    assert_close(adapter.updates[backbone.denoiser_part.folder], chosen)
 
 
 @pytest.mark.parametrize("layer", [nn.Linear(96, 96), nn.Conv2d(96, 96, 1)])
@@ -88,8 +93,8 @@ def test_merged_equals_side_branch(layer):
 def test_an_update_that_rounding_would_erase_is_not_merged(dtype):
     weight = torch.randn(128, 128).to(dtype)
     update = lora.Update(torch.randn(4, 128), torch.randn(128, 4) / 2000)  # 0.1% of the weights
-    assert lora.merged(weight, update, dtype) is None
-    assert lora.merged(weight, update, torch.float32) is not None
+    assert lora.merged_if_faithful(weight, update, dtype) is None
+    assert lora.merged_if_faithful(weight, update, torch.float32) is not None
 
 
 def test_a_single_file_gives_the_same_transformer(flux):
@@ -108,10 +113,10 @@ def test_missing_unknown_and_cut_off_weights_are_named(flux):
     backbone, file = backbones.Flux(str(flux), *CPU), flux / "vae/diffusion_pytorch_model.safetensors"
     tensors = checkpoint.read(file)[0]
     with pytest.raises(ValueError, match="unknown 1 key.*stray"):
-        checkpoint.fill(backbone.blank(backbones.VAE), tensors | {"stray": torch.ones(1)}, layouts.VAE)
+        checkpoint.fill(parts.VAE.blank(backbone.source), tensors | {"stray": torch.ones(1)}, layouts.VAE)
     del tensors["decoder.conv_in.bias"]
     with pytest.raises(ValueError, match="lack 1 key.*decoder.conv_in.bias"):
-        checkpoint.fill(backbone.blank(backbones.VAE), tensors, layouts.VAE)
+        checkpoint.fill(parts.VAE.blank(backbone.source), tensors, layouts.VAE)
     Path("cut.safetensors").write_bytes(file.read_bytes()[:-100])
     with pytest.raises(ValueError, match="cut off"):
         checkpoint.read(Path("cut.safetensors"))
