@@ -43,25 +43,38 @@ def restore(measured: Tensor, clipped: Tensor, guess: Tensor, ceiling: Tensor) -
     """
     # A channel's say fades out over the last quarter of its range, so that no seam shows where it clips.
     trust = (1 - clipped) * (4 * (1 - measured / ceiling)).clamp(0, 1)
-    detail = ((trust * measured).sum(0) + 0.05) / ((trust * guess).sum(0) + 0.05)
+    detail = ((trust * measured).sum(0).clamp(min=0) + 0.05) / ((trust * guess).sum(0) + 0.05)
+    guess = guess * detail
+
+    # A guess below the clip level is too dim. Raising each channel only to its own ceiling would give magenta, so the
+    # guess is raised as a whole, until it is bright enough or has become white.
     at_least = torch.maximum(measured, clipped * ceiling)
-    return torch.lerp(measured, torch.maximum(guess * detail, at_least), clipped)
+    shortfall = 1 + ((1 - trust) * (at_least / guess - 1)).amax(0).clamp(min=0)
+    raised = torch.minimum(guess * shortfall, at_least.amax(0))
+    return torch.lerp(measured, guess.maximum(raised).maximum(at_least), clipped)
 
 
 def match(guess: Tensor, small: Capture) -> Tensor:
-    """Give a model's picture the measurement's exposure and colour, judged from the unclipped pixels nearby.
+    """Give a model's picture the measurement's colour and exposure, judged from the unclipped values nearby.
 
-    That is one gain for the whole picture, and a smooth local gain of up to 3 stops, continued into what clipped.
+    Colour is judged only where no channel clipped. Beside a clipped green, correcting red and blue alone would turn a
+    guess that is merely too dim magenta. Exposure is judged wherever any channel is left, and corrects all three.
     """
     bright = (small.linear / small.ceiling).amax(0, keepdim=True).clamp(1e-3, 1)  # shadows say little about highlights
     weight = (small.clipped == 0) * bright * 0.25  # well under 1, so that `fill` smooths the known gains too
     if not weight.any():  # all clipped: the darkest part of the guess is put at the clip level
-        return guess * (small.ceiling / guess.amin((1, 2), keepdim=True).clamp(min=1e-6))
+        return guess * (small.white / guess.min().clamp(min=1e-6))
     near_black = 1e-4 * float(guess.median()) + 1e-12
-    stops = (small.linear.clamp(min=1e-4) / guess.clamp(min=near_black)).log2()  # the gain that each pixel asks for
-    overall = (stops * weight).sum() / weight.sum()
-    local = fill((stops - overall).clamp(-3, 3), weight)
-    return guess * (overall + local).exp2()
+    stops = (small.linear.clamp(min=1e-4) / guess.clamp(min=near_black)).log2()  # the gain that each value asks for
+    tint = smooth(stops - stops.mean(0), weight.amin(0, keepdim=True))
+    asked = ((stops - tint) * weight).sum(0, keepdim=True) / weight.sum(0).clamp(min=1e-12)
+    return guess * (tint + smooth(asked, weight.amax(0, keepdim=True))).exp2()
+
+
+def smooth(stops: Tensor, weight: Tensor) -> Tensor:
+    """One gain for the whole picture, plus a local one of up to 3 stops that carries on into what has no weight."""
+    overall = (stops * weight).sum((1, 2), keepdim=True) / weight.sum().clamp(min=1e-12)
+    return overall + fill((stops - overall).clamp(-3, 3), weight)
 
 
 def fill(values: Tensor, weight: Tensor) -> Tensor:

@@ -60,6 +60,21 @@ def test_detail_comes_from_the_channels_that_did_not_clip():
     assert (result - truth)[:, :, 32:].abs().max() < 0.03
 
 
+@pytest.mark.parametrize("surround", [0.2, 9.0])
+def test_a_white_lamp_that_the_model_missed_does_not_turn_magenta(surround):
+    truth = (surround + 8 / (1 + (hdr_data.lattice(128, 128).norm(dim=-1) / 15) ** 3)).expand(3, -1, -1)
+    result = fused(clip(truth), torch.ones(3, 16, 16))
+    assert (result.amin(0) > 0.9 * result.amax(0)).all() and result[:, 64, 64].min() > 1.99
+
+
+def test_a_guess_with_no_blue_does_not_blow_up_the_other_channels():
+    truth = torch.full((3, 32, 32), 9.0)
+    truth[:, :, :8] = 0.5
+    guess = truth / 3
+    guess[2, :, 16:] = 0
+    assert fused(clip(truth), guess).max() < 9.1
+
+
 def test_bands_do_not_show(scene, monkeypatch):
     guess = rgb.resize(scene, (40, 80))
     whole = fused(clip(scene), guess)
