@@ -25,11 +25,10 @@ import diffusion
 import flux_model
 import layouts
 import lora
-import parts
 import tokenizer
 import vae
-from options import Options
-from parts import Part
+from model_parts import CLIP, T5, TRANSFORMER, UNET, VAE, WORDS, Part
+from picture_options import Options
 from x2hdr_assets import ASSETS
 
 
@@ -82,11 +81,11 @@ class Backbone:
     @cached_property
     def vae(self) -> vae.VAE:
         """Always float32: in bfloat16 its output has too few levels, and shadows band (Sec. D.10)."""
-        return self.read(parts.VAE).to(self.device, torch.float32)
+        return self.read(VAE).to(self.device, torch.float32)
 
     def replace_vae(self, file: Path) -> None:
         """Use a fine-tuned VAE in place of the checkpoint's."""
-        network = checkpoint.fill(parts.VAE.blank(self.source), checkpoint.read(file)[0], parts.VAE.layout)
+        network = checkpoint.fill(VAE.blank(self.source), checkpoint.read(file)[0], VAE.layout)
         self.vae = network.to(self.device, torch.float32)
 
     @cached_property
@@ -99,7 +98,7 @@ class Backbone:
 
     def clip_encoder(self) -> Callable[[str], Text]:
         vocabulary, merges = self.source.file("tokenizer/vocab.json"), self.source.file("tokenizer/merges.txt")
-        tokenize, encoder = tokenizer.CLIPTokenizer(vocabulary, merges), self.load(parts.CLIP, torch.float32)
+        tokenize, encoder = tokenizer.CLIPTokenizer(vocabulary, merges), self.load(CLIP, torch.float32)
         length = encoder.config.max_position_embeddings
         return lambda prompt: Text(*encoder(torch.tensor([tokenize(prompt, length)], device=self.device)))
 
@@ -121,13 +120,13 @@ class Backbone:
 
     def lora_targets(self) -> dict[str, tuple[nn.Module, list[layouts.Layout]]]:
         """The networks that a LoRA file may adapt, and the names that it may use for their layers."""
-        return {part.folder: (part.blank(self.source), [part.layout]) for part in (self.denoiser_part, parts.CLIP)}
+        return {part.folder: (part.blank(self.source), [part.layout]) for part in (self.denoiser_part, CLIP)}
 
 
 class Flux(Backbone):
     home, lora_home = "black-forest-labs/FLUX.1-dev", "x2hdr/HDR"
     tasks = ("text", "raw", "ldr")
-    denoiser_part = parts.TRANSFORMER
+    denoiser_part = TRANSFORMER
     lora_layers = r"^(double_blocks|single_blocks|modulation\.(text|image|single))\."  # all layers of all blocks
     condition_layers = r"(image|single_blocks\.\d+)\.qkv|image\.out"  # for a RAW or LDR LoRA, only attention
     size, patch = 512, 2
@@ -142,7 +141,7 @@ class Flux(Backbone):
 
     def encode_text(self, prompts: Iterable[str]) -> Iterator[Text]:
         clip, tokenize = self.clip_encoder(), tokenizer.T5Tokenizer(self.source.file("tokenizer_2/tokenizer.json"))
-        t5 = self.load(parts.T5, torch.bfloat16 if self.dtype == torch.float16 else self.dtype)  # it overflows float16
+        t5 = self.load(T5, torch.bfloat16 if self.dtype == torch.float16 else self.dtype)  # it overflows float16
         for prompt in prompts:
             yield Text(t5(torch.tensor([tokenize(prompt)], device=self.device)), clip(prompt).pooled)
 
@@ -186,14 +185,14 @@ class Flux(Backbone):
         return lora.apply(lora.twin(self.denoiser), self.adapter.updates.get("transformer", {}))
 
     def read(self, part: Part) -> Any:
-        if part is not parts.TRANSFORMER or not self.single_file:
+        if part is not TRANSFORMER or not self.single_file:
             return super().read(part)
         tensors = {k.removeprefix("model.diffusion_model."): v for k, v in checkpoint.read(self.single_file)[0].items()}
         return checkpoint.fill(part.blank(self.source), tensors, layouts.FLUX_SINGLE_FILE)
 
     def lora_targets(self) -> dict[str, tuple[nn.Module, list[layouts.Layout]]]:
         names = [layouts.FLUX, layouts.FLUX_SINGLE_FILE, layouts.EASYCONTROL]
-        return super().lora_targets() | {"transformer": (parts.TRANSFORMER.blank(self.source), names)}
+        return super().lora_targets() | {"transformer": (TRANSFORMER.blank(self.source), names)}
 
 
 Modulations = Callable[[Tensor], list[Tensor]]
@@ -212,7 +211,7 @@ class Nano(Flux):
     size, guidance = 64, 2.0
 
     def encode_text(self, prompts: Iterable[str]) -> Iterator[Text]:
-        encoder, unknown = self.load(parts.WORDS, torch.float32), set()
+        encoder, unknown = self.load(WORDS, torch.float32), set()
         vocabulary = encoder.config.vocabulary
         for prompt in prompts:
             unknown |= set(tokenizer.words(prompt)) - set(vocabulary)
@@ -232,7 +231,7 @@ class Nano(Flux):
         return lambda z, t: diffusion.guide(unprompted(z, t), prompted(z, t), guidance)
 
     def lora_targets(self) -> dict[str, tuple[nn.Module, list[layouts.Layout]]]:
-        return {"transformer": (parts.TRANSFORMER.blank(self.source), [layouts.FLUX, layouts.EASYCONTROL])}
+        return {"transformer": (TRANSFORMER.blank(self.source), [layouts.FLUX, layouts.EASYCONTROL])}
 
 
 class SD15(Backbone):
@@ -240,7 +239,7 @@ class SD15(Backbone):
 
     home = "stable-diffusion-v1-5/stable-diffusion-v1-5"
     tasks = ("text",)
-    denoiser_part = parts.UNET
+    denoiser_part = UNET
     lora_layers = r"\.attentions\."
     size, patch, guidance = 512, 1, 7.5
 

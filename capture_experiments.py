@@ -33,7 +33,7 @@ import rgb
 import simulate
 import x2hdr
 from hdr_metrics import capture_psnr
-from options import Options
+from picture_options import Options
 from simulate import Sensor
 
 Case = tuple[str, Path, Tensor]  # a name, the camera's file, and the true scene

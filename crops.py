@@ -26,7 +26,7 @@ import simulate
 import x2hdr
 from camera import Capture
 from hdr_data import Scene
-from settings import Settings
+from train_settings import Settings
 
 MIN_STOPS = 5  # a view with less range teaches nothing of HDR
 

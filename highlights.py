@@ -14,7 +14,7 @@ from torch import Tensor
 import diffusion
 import pu21
 from camera import Capture
-from options import Options
+from picture_options import Options
 from pixel_model import UNet
 
 PIXELS = 1024 * 512  # the default working size

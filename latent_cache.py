@@ -23,8 +23,8 @@ import devices
 import hdr_data
 from backbones import Backbone, Text
 from hdr_data import Scene
-from settings import Settings
 from simulate import gaussian
+from train_settings import Settings
 
 
 class Crop(NamedTuple):

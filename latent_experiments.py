@@ -25,16 +25,16 @@ import hdr_data
 import hdr_io
 import hdr_metrics
 import latent_recipes
-import parts
+import model_parts
 import pu21
 import report
 import rgb
-import settings
 import simulate
+import train_settings
 import vae
 import x2hdr
 from backbones import BACKBONES
-from options import Options
+from picture_options import Options
 from trainer import Trainer
 
 SAMPLES = 64
@@ -59,7 +59,7 @@ def test_views(scenes: Path, size: int, count: int | None = None) -> list[tuple[
 
 def open_vae(args: Namespace, device: torch.device) -> vae.VAE:
     if args.model == "sd15" and not args.weights and not args.vae:
-        return parts.VAE._replace(folder="").read(checkpoint.Source(SD_VAE)).to(device, torch.float32)
+        return model_parts.VAE._replace(folder="").read(checkpoint.Source(SD_VAE)).to(device, torch.float32)
     backbone = BACKBONES[args.model](args.weights, device, torch.float32)
     if args.vae:
         backbone.replace_vae(Path(args.vae))
@@ -152,8 +152,8 @@ def encodings(args: Namespace) -> Tensor:
     def trained(task: str, encoding: str) -> str:
         out = args.runs / f"{task}-{encoding}"
         given = {"task": task, "encoding": encoding, "data": str(args.data), "steps": args.steps, "out": str(out)}
-        resume = (out / settings.STATE).exists()
-        trainer = Trainer(latent_recipes.LoRA, settings.choose(given, resume), resume)
+        resume = (out / train_settings.STATE).exists()
+        trainer = Trainer(latent_recipes.LoRA, train_settings.choose(given, resume), resume)
         with redirect_stdout(sys.stderr):  # the tables alone are this command's output
             trainer.run()
         if not trainer.finished:

@@ -4,7 +4,7 @@ It is ordinary fine-tuning. The only thing that makes it HDR is that the picture
 One example's way: crops.py cuts it and applies PU21, latent_cache.py puts it through the VAE, `LatentRecipe.example`
 adds noise and a caption, and the backbone's `loss` hands it to `diffusion.flow_loss`.
 
-    python train.py --task raw --steps 200
+    python train.py --task raw --steps 200 --out runs/my-raw
 """
 
 from pathlib import Path
@@ -26,9 +26,9 @@ import x2hdr
 from backbones import BACKBONES, Backbone, Flux, Text
 from hdr_data import Scene
 from latent_cache import Cache
-from options import Options
-from settings import Settings
+from picture_options import Options
 from simulate import gaussian
+from train_settings import Settings
 from trainer import Batch, Recipe
 
 PROMPT_DROPOUT = 0.5  # of RAW and LDR examples, so that the result works with no prompt too

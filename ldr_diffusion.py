@@ -4,7 +4,7 @@ An encoder turns the photo into a latent, and the U-Net predicts the noise in an
 losses train it. The paper leaves open the constants below, the layer sizes and the HDR normalisation: those here are
 ours. Its first three equations are in diffusion.py.
 
-    python train.py --model pixel --task ldr --objective ddpm --losses multiscale,reconstruction --size 32 --steps 50
+    python train.py --model pixel --task ldr --objective ddpm --losses none --size 32 --steps 200 --out runs/my-ddpm
 """
 
 from collections.abc import Collection
@@ -20,8 +20,8 @@ import pixel_model
 import rgb
 from camera import Capture
 from layers import sinusoids
-from options import Options
 from perceptual import Perceptual
+from picture_options import Options
 
 ZETA = 0.01  # the weight of the exposure loss
 DROP_RATE = 0.1  # how often training hides the photo, so that guidance has something to compare with

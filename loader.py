@@ -24,7 +24,7 @@ import pixel_model
 import prompts
 import pu21
 from backbones import BACKBONES, Backbone, Text
-from options import Options
+from picture_options import Options
 from x2hdr_assets import ASSETS
 
 TASKS = {name: kind.tasks for name, kind in BACKBONES.items()} | {"pixel": ("raw", "ldr"), "none": ("raw", "ldr")}

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 import flux_model
-import parts
+import model_parts
 import rgb
 import simulate
 import text_encoder
@@ -24,7 +24,7 @@ import vae
 from backbones import Text
 from hdr_data import Scene
 from latent_recipes import LatentRecipe, TuneVAE, open_backbone
-from settings import Settings
+from train_settings import Settings
 from trainer import Batch, Recipe
 
 VAE = vae.Config(
@@ -63,7 +63,7 @@ class PretrainVAE(TuneVAE):
         return 0.003 * ((mean**2 + std**2 - 1) / 2 - std.log()).mean()
 
     def save(self, folder: Path) -> None:
-        parts.VAE.write(folder, self.vae)
+        model_parts.VAE.write(folder, self.vae)
 
 
 class Pretrain(LatentRecipe):
@@ -101,9 +101,9 @@ class Pretrain(LatentRecipe):
         return super().preview()
 
     def save(self, folder: Path) -> None:
-        parts.VAE.write(folder, self.backbone.vae)
-        parts.TRANSFORMER.write(folder, self.network)
-        parts.WORDS.write(folder, self.words)
+        model_parts.VAE.write(folder, self.backbone.vae)
+        model_parts.TRANSFORMER.write(folder, self.network)
+        model_parts.WORDS.write(folder, self.words)
 
 
 RECIPES: dict[str, type[Recipe]] = {"pretrain-vae": PretrainVAE, "pretrain": Pretrain}

@@ -3,7 +3,7 @@
 Every example is made on the spot, so none is seen twice. With so few scenes that is what keeps a network from learning
 them by heart: each is zoomed, turned, recoloured, exposed and captured anew. The ranges are a matter of taste.
 
-    python train.py --model pixel --task raw --size 64 --steps 200
+    python train.py --model pixel --task raw --size 64 --steps 200 --out runs/my-pixel
 """
 
 from pathlib import Path
@@ -28,10 +28,10 @@ import pixel_model
 import rgb
 import simulate
 from camera import Capture
-from options import Options
 from perceptual import Perceptual
-from settings import Settings
+from picture_options import Options
 from simulate import gaussian, log_uniform
+from train_settings import Settings
 from trainer import Batch, Recipe
 
 

@@ -58,7 +58,7 @@ def run(args: argparse.Namespace) -> int:
     import loader
     import prompts
     import x2hdr
-    from options import Options
+    from picture_options import Options
 
     # 1. Check all that is quick to check. A bad input is reported, and the others go on.
     task = "raw" if args.raw else "ldr" if args.ldr else "text"

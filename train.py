@@ -1,7 +1,7 @@
 """Train any of the models. With no other argument, teach nano HDR from the starter scenes in a few minutes.
 
 The model and the task choose a recipe, which says what an example and its loss are. One loop, in trainer.py, runs them
-all. The paper's own training is the recipe LoRA in latent_recipes.py, and the defaults are in settings.py.
+all. The paper's own training is the recipe LoRA in latent_recipes.py, and the defaults are in train_settings.py.
 
     python train.py --task text
     python train.py --task raw --model flux --data my_hdrs/ --out runs/raw
@@ -17,7 +17,7 @@ import cli
 from x2hdr_assets import ASSETS
 
 if TYPE_CHECKING:
-    from settings import Settings
+    from train_settings import Settings
 
 TASKS = ["text", "raw", "ldr", "vae", "pretrain-vae", "pretrain", "noise"]
 
@@ -69,13 +69,13 @@ def run(args: argparse.Namespace) -> int:
     import loader
     import nano_recipes
     import pixel_recipes
-    import settings
+    import train_settings
     from trainer import Trainer
 
     # 1. Settle the run, and refuse one that would overwrite another.
     given = {name: value for name, value in vars(args).items() if value is not None}
     resume, export = given.pop("resume"), given.pop("export_crops", None)
-    chosen = settings.choose(given, resume)
+    chosen = train_settings.choose(given, resume)
     folder = export or Path(chosen.out)
     if not resume and any(path.name != "cache" and path.suffix != ".partial" for path in folder.glob("*")):
         raise ValueError(f"{folder} is not empty: choose another folder{'' if export else ', or add --resume'}")

@@ -27,7 +27,7 @@ import devices
 import files
 import hdr_io
 from muon import Muon
-from settings import STATE, Settings
+from train_settings import STATE, Settings
 
 Batch = dict[str, Tensor]
 

@@ -31,7 +31,7 @@ import pu21
 import rgb
 from camera import Capture
 from loader import LatentModel, Model, load
-from options import Options
+from picture_options import Options
 
 __all__ = ["ldr_to_hdr", "load", "raw_to_hdr", "save", "text_to_hdr"]
 

@@ -20,7 +20,7 @@ import hdr_metrics
 import report
 import rgb
 import x2hdr
-from options import Options
+from picture_options import Options
 
 GAIN = 8
 

@@ -12,7 +12,7 @@ import transformers
 import checkpoint
 import hdr_io
 import hdr_metrics
-import parts
+import model_parts
 import rgb
 import tokenizer
 import vae
@@ -22,10 +22,10 @@ from x2hdr_assets import ASSETS
 VAE, T5 = "stabilityai/sd-vae-ft-mse", "google/flan-t5-small"
 
 
-def load(repository: str, part: parts.Part) -> torch.nn.Module:
+def load(repository: str, part: model_parts.Part) -> torch.nn.Module:
     source = checkpoint.Source(repository)
     tensors = source.tensors("", part.stem)
-    if part is parts.T5:  # this repository also holds the decoder
+    if part is model_parts.T5:  # this repository also holds the decoder
         tensors = {name: value for name, value in tensors.items() if name.startswith(("shared", "encoder"))}
     network = part._replace(folder="").blank(source)
     return checkpoint.fill(network, tensors, part.layout)
@@ -40,9 +40,9 @@ def main() -> None:
     ids = torch.tensor(
         [tokenizer.T5Tokenizer(checkpoint.Source(T5).file("tokenizer.json"))("PU21, a candle in a café")]
     )
-    compare("T5 encoder", load(T5, parts.T5)(ids), transformers.T5EncoderModel.from_pretrained(T5)(ids)[0])
+    compare("T5 encoder", load(T5, model_parts.T5)(ids), transformers.T5EncoderModel.from_pretrained(T5)(ids)[0])
 
-    coder, oracle = load(VAE, parts.VAE), diffusers.AutoencoderKL.from_pretrained(VAE)
+    coder, oracle = load(VAE, model_parts.VAE), diffusers.AutoencoderKL.from_pretrained(VAE)
     assert isinstance(coder, vae.VAE)
     picture = x2hdr.to_model(rgb.resize(hdr_io.read(ASSETS / "starter/lobby.exr"), (128, 256)))[None]
     latent, expected = coder.encode(picture)[0], oracle.encode(picture).latent_dist.mean

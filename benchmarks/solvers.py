@@ -12,7 +12,7 @@ import loader
 import report
 import rgb
 import x2hdr
-from options import Options
+from picture_options import Options
 
 PROMPTS = (
     "a street at night",

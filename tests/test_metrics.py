@@ -13,6 +13,7 @@ import evaluate
 import hdr_io
 import hdr_metrics
 import rgb
+import x2hdr
 from hdr_metrics import FIT_LOSSES, display
 
 
@@ -113,3 +114,13 @@ def test_each_experiment_prints_a_table_and_draws_a_figure(scene, capsys, monkey
     Path("pairs.jsonl").write_text('{"source": "a.dng", "target": "few/a.exr"}')
     assert evaluate.main([*command.split(), "--figure", "figure.png"]) == 0
     assert row in capsys.readouterr().out and Path("figure.png").stat().st_size > 1000
+
+
+def test_raw_files_and_photos_among_the_pairs_each_get_their_own_model(scene, monkeypatch):
+    tasks, original = [], x2hdr.reconstruct
+    monkeypatch.setattr(x2hdr, "reconstruct", lambda model, *rest: tasks.append(model.task) or original(model, *rest))
+    hdr_io.write(Path("a.exr"), scene)
+    hdr_io.write_png(Path("a.png"), rgb.to_srgb(scene))
+    save_dng("a.dng", scene)
+    Path("pairs.jsonl").write_text('{"source": "a.dng", "target": "a.exr"}\n{"source": "a.png", "target": "a.exr"}')
+    assert evaluate.main(["captures", "--pairs", "pairs.jsonl"]) == 0 and tasks == ["raw", "ldr"]

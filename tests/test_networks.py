@@ -10,7 +10,7 @@ import devices
 import flux_model
 import layers
 import lora
-import parts
+import model_parts
 import vae
 import x2hdr
 
@@ -68,9 +68,9 @@ def test_text_encoders(flux):
     from transformers import CLIPTextModel, T5EncoderModel
 
     backbone, ids = backbones.Flux(str(flux), *CPU), torch.randint(3, 40, (2, 200))
-    close(backbone.read(parts.T5)(ids), T5EncoderModel.from_pretrained(flux / "text_encoder_2")(ids)[0])
+    close(backbone.read(model_parts.T5)(ids), T5EncoderModel.from_pretrained(flux / "text_encoder_2")(ids)[0])
     ids = torch.cat([ids[:, :9], torch.full((2, 68), 516)], dim=1)
-    states, pooled = backbone.read(parts.CLIP)(ids)
+    states, pooled = backbone.read(model_parts.CLIP)(ids)
     theirs = CLIPTextModel.from_pretrained(flux / "text_encoder")(ids)
     close(states, theirs.last_hidden_state)
     close(pooled, theirs.pooler_output)

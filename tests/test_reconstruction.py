@@ -17,7 +17,7 @@ import photo
 import rgb
 import simulate
 import x2hdr
-from options import Options
+from picture_options import Options
 from simulate import Sensor
 
 CEILING = torch.tensor([2.0, 1.0, 1.5]).view(3, 1, 1)

@@ -13,7 +13,7 @@ import hdr_io
 import hdr_metrics
 import layouts
 import lora
-import parts
+import model_parts
 import photo
 import sample
 import tokenizer
@@ -46,9 +46,9 @@ def test_tokenizers(data):
 
 def test_the_single_file_miniature(data):
     backbone = backbones.Flux(str(data / "reference/flux"), *CPU)
-    from_shards = backbone.read(parts.TRANSFORMER).state_dict()
+    from_shards = backbone.read(model_parts.TRANSFORMER).state_dict()
     backbone.single_file = data / "reference/single_file/flux1-dev.safetensors"
-    assert_close(backbone.read(parts.TRANSFORMER).state_dict(), from_shards)
+    assert_close(backbone.read(model_parts.TRANSFORMER).state_dict(), from_shards)
 
 
 def manifest(data, name):
@@ -59,15 +59,15 @@ def manifest(data, name):
 @pytest.mark.parametrize(
     ("name", "model", "part", "layout"),
     [
-        ("flux_transformer", "flux", parts.TRANSFORMER, None),
-        ("flux_transformer_single_file", "flux", parts.TRANSFORMER, layouts.FLUX_SINGLE_FILE),
-        ("flux_vae", "flux", parts.VAE, None),
-        ("flux_clip_l", "flux", parts.CLIP, None),
-        ("flux_t5xxl", "flux", parts.T5, None),
-        ("t5xxl_single_file", "flux", parts.T5, None),
-        ("sd15_unet", "sd15", parts.UNET, None),
-        ("sd15_vae", "sd15", parts.VAE, None),
-        ("sd15_clip_l", "sd15", parts.CLIP, None),
+        ("flux_transformer", "flux", model_parts.TRANSFORMER, None),
+        ("flux_transformer_single_file", "flux", model_parts.TRANSFORMER, layouts.FLUX_SINGLE_FILE),
+        ("flux_vae", "flux", model_parts.VAE, None),
+        ("flux_clip_l", "flux", model_parts.CLIP, None),
+        ("flux_t5xxl", "flux", model_parts.T5, None),
+        ("t5xxl_single_file", "flux", model_parts.T5, None),
+        ("sd15_unet", "sd15", model_parts.UNET, None),
+        ("sd15_vae", "sd15", model_parts.VAE, None),
+        ("sd15_clip_l", "sd15", model_parts.CLIP, None),
     ],
 )
 def test_full_size_models_take_every_real_key(data, name, model, part, layout):

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import shlex
 import shutil
 import signal
@@ -24,8 +25,8 @@ import hdr_io
 import latent_recipes
 import layouts
 import sample
-import settings
 import train
+import train_settings
 import trainer
 import x2hdr
 from backbones import Text
@@ -44,12 +45,12 @@ def short_validation(monkeypatch):
 
 
 def weights(folder):
-    tensors = checkpoint.read(Path(folder, settings.STATE))[0]
+    tensors = checkpoint.read(Path(folder, train_settings.STATE))[0]
     return {name: value.clone() for name, value in tensors.items() if name.startswith("weight/")}
 
 
 def steps_done(folder):
-    return len(checkpoint.read(Path(folder, settings.STATE))[0]["log"])
+    return len(checkpoint.read(Path(folder, train_settings.STATE))[0]["log"])
 
 
 @pytest.mark.parametrize(
@@ -80,7 +81,6 @@ def test_every_recipe_trains_and_its_printed_command_runs(arguments, scenes, sce
         or "pixel" in arguments
     )
 
-    hdr_io.write_png(Path("photo.jpg"), scene.clamp(max=1))
     command = shlex.split(capsys.readouterr().out.split("try next: ")[1])
     command = [str(save_dng("a.dng", scene)) if word.endswith("example.dng") else word for word in command]
     first_option = next(i for i, word in enumerate(command) if word.startswith("--"))
@@ -110,6 +110,19 @@ def test_ctrl_c_saves_and_resuming_equals_an_unbroken_run(scenes, monkeypatch, t
     assert_close(weights("broken"), weights("whole"), rtol=0, atol=0)
 
 
+def test_a_run_stored_in_format_1_opens_whole_and_goes_on(scenes):
+    stored = Path(__file__).parent / "stored/format-1"
+    shutil.copytree(stored, "run")
+    shutil.copytree(scenes, "scenes")
+    Path("run/lora.safetensors").unlink()
+    assert train.main(["--resume", "--out=run"]) == 0  # it is finished, so this writes again what it read
+    for name in ("lora.safetensors", train_settings.STATE):
+        ours, theirs = (checkpoint.read(folder / name)[0] for folder in (Path("run"), stored))
+        assert_close(ours | {"log": 0}, theirs | {"log": 0}, rtol=0, atol=0)
+    assert x2hdr.load("raw", lora=stored).name == "nano"
+    assert train.main(["--resume", "--out=run", "--steps=3"]) == 0 and steps_done("run") == 3
+
+
 def test_a_killed_run_resumes_exactly(scenes):
     arguments = [*SMALL, f"--data={scenes}", "--save-every=3"]
     process = subprocess.Popen([sys.executable, train.__file__, *arguments, "--steps=999", "--out=killed"])
@@ -134,9 +147,11 @@ def test_two_processes_and_accumulation_and_recomputation_equal_one_pass(scenes)
 
 def test_a_nan_stops_the_run_and_keeps_the_last_good_state(scenes, monkeypatch, capsys):
     original = trainer.Trainer.loss
-    monkeypatch.setattr(
-        trainer.Trainer, "loss", lambda self, *args: original(self, *args) * (math.nan if self.step == 3 else 1)
-    )
+
+    def loss(self, *args, **kwargs):
+        return original(self, *args, **kwargs) * (math.nan if self.step == 3 else 1)
+
+    monkeypatch.setattr(trainer.Trainer, "loss", loss)
     assert train.main([*SMALL, f"--data={scenes}", "--steps=6", "--save-every=2", "--out=run"]) == 1
     assert "NaN" in capsys.readouterr().err and steps_done("run") == 2
     assert all(w.isfinite().all() for w in checkpoint.read(Path("run/lora.safetensors"))[0].values())
@@ -167,6 +182,15 @@ def test_real_pairs_and_brackets_train(scene):
     hdr_io.write(Path("target.exr"), scene)
     Path("pairs.jsonl").write_text('{"source": "one/1.dng", "target": "target.exr", "caption": "a hall"}\n')
     assert train.main(["--task=raw", *SMALL, "--data=pairs.jsonl", "--steps=1", "--out=runs/pairs"]) == 0
+
+
+def test_a_brackets_latents_are_made_again_when_a_frame_changes(scene):
+    frames = [save_dng(Path("one", f"{i}.dng"), scene * gain) for i, gain in enumerate((0.1, 0.8))]
+    assert train.main(["--task=raw", *SMALL, "--data=.", "--steps=1", "--out=runs/a"]) == 0
+    before = set(Path("runs/a/cache").iterdir())
+    os.utime(frames[0], (0, 0))
+    assert train.main(["--resume", "--steps=2", "--out=runs/a"]) == 0
+    assert len(set(Path("runs/a/cache").iterdir()) - before) == 1
 
 
 def test_exported_crops_can_be_captioned_and_trained_on(scenes):
@@ -225,7 +249,9 @@ def test_diffusers_draws_the_same_picture_with_our_lora(text_run):
 
 
 def test_loss_and_gradients_match_diffusers_with_peft(text_run):
-    recipe = trainer.Trainer(latent_recipes.LoRA, settings.choose({"out": "run"}, resume=True), resume=True).recipe
+    recipe = trainer.Trainer(
+        latent_recipes.LoRA, train_settings.choose({"out": "run"}, resume=True), resume=True
+    ).recipe
     batch = default_collate([recipe.example(np.random.default_rng(i), False) for i in range(2)])
     ours = recipe(batch)
     ours.backward()

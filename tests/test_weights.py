@@ -17,7 +17,7 @@ import backbones
 import checkpoint
 import layouts
 import lora
-import parts
+import model_parts
 import x2hdr
 
 CPU = torch.device("cpu"), torch.float32
@@ -113,10 +113,10 @@ def test_missing_unknown_and_cut_off_weights_are_named(flux):
     backbone, file = backbones.Flux(str(flux), *CPU), flux / "vae/diffusion_pytorch_model.safetensors"
     tensors = checkpoint.read(file)[0]
     with pytest.raises(ValueError, match="unknown 1 key.*stray"):
-        checkpoint.fill(parts.VAE.blank(backbone.source), tensors | {"stray": torch.ones(1)}, layouts.VAE)
+        checkpoint.fill(model_parts.VAE.blank(backbone.source), tensors | {"stray": torch.ones(1)}, layouts.VAE)
     del tensors["decoder.conv_in.bias"]
     with pytest.raises(ValueError, match="lack 1 key.*decoder.conv_in.bias"):
-        checkpoint.fill(parts.VAE.blank(backbone.source), tensors, layouts.VAE)
+        checkpoint.fill(model_parts.VAE.blank(backbone.source), tensors, layouts.VAE)
     Path("cut.safetensors").write_bytes(file.read_bytes()[:-100])
     with pytest.raises(ValueError, match="cut off"):
         checkpoint.read(Path("cut.safetensors"))

@@ -2,7 +2,7 @@
 
 A run saves its settings with its state, so that resuming needs no arguments and cannot change the run by accident.
 
-    python -c "import settings; print(settings.choose({'model': 'flux', 'task': 'raw'}))"
+    python -c "import train_settings; print(train_settings.choose({'model': 'flux', 'task': 'raw'}))"
 """
 
 import json

@@ -2,7 +2,7 @@
 
 A model works at a size of its own, the working size, which is usually far smaller than a camera's picture.
 
-    python -c "from options import Options; print(Options().size((4000, 6000), pixels=512 * 512))"
+    python -c "from picture_options import Options; print(Options().size((4000, 6000), pixels=512 * 512))"
 """
 
 from collections.abc import Sequence

@@ -2,7 +2,7 @@
 
 The same table serves the 34 GB of FLUX and the 11 MB of nano, since each network is built from its folder's config.
 
-    python -c "import checkpoint, parts; print(parts.VAE.read(checkpoint.Source('x2hdr_assets/nano')).config)"
+    python -c "import checkpoint, model_parts as m; print(m.VAE.read(checkpoint.Source('x2hdr_assets/nano')).config)"
 """
 
 import json
