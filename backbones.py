@@ -80,7 +80,7 @@ class Backbone:
 
     @cached_property
     def vae(self) -> vae.VAE:
-        """Always float32: in bfloat16 its output has too few levels, and shadows band (Sec. D.10)."""
+        """It samples in float32: in bfloat16 its output has too few levels, and shadows band (Sec. D.10)."""
         return self.read(VAE).to(self.device, torch.float32)
 
     def replace_vae(self, file: Path) -> None:
@@ -148,7 +148,7 @@ class Flux(Backbone):
     def velocity(
         self, text: Text, condition: Tensor | None, guidance: float, times: list[float] | None = None
     ) -> diffusion.Denoiser:
-        """The paper's v(z, t, c_p, c_RAW), as a function of z and t. A solver may name its `times` ahead."""
+        """The paper's v(z, t, c_p, c_RAW), as a function of z and t. A solver may name all its `times` ahead."""
         network = self.denoiser
         tokens, pooled = (x.to(self.device, self.dtype) for x in text)
         tokens = network.text_in(tokens)
@@ -199,9 +199,15 @@ Modulations = Callable[[Tensor], list[Tensor]]
 
 
 def tabulated(modulations: Modulations, times: list[float], device: torch.device) -> Modulations:
-    """An exact speed-up for one picture: the modulations of all its times in one pass, and then a look-up."""
-    table = modulations(torch.tensor(times, device=device))
-    return lambda t: [rows[times.index(float(t)), None] for rows in table]
+    """An exact speed-up for one prompt: the modulations of all these times in one pass, and then a look-up."""
+    known = torch.tensor(sorted({*times, 0.0}, reverse=True), device=device)  # a condition asks for time 0
+    table = modulations(known)
+
+    def look_up(t: Tensor) -> list[Tensor]:
+        rows = (known - t[:, None]).abs().argmin(dim=1)
+        return [block[rows] for block in table]
+
+    return look_up
 
 
 class Nano(Flux):

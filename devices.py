@@ -31,6 +31,8 @@ def choose(device: str | None, dtype: str | None) -> tuple[torch.device, torch.d
         raise ValueError(f"there is no device {device} here: choose from {', '.join(kinds)}")
     if dtype is None:
         dtype = "bfloat16" if has_bfloat16(kind) else "float32"
+    if dtype not in ("float32", "bfloat16", "float16"):
+        raise ValueError(f"there is no dtype {dtype}: choose from float32, bfloat16, float16")
     if kind == "cuda":  # or "float32" convolutions would keep only 10 bits
         torch.backends.cudnn.allow_tf32 = dtype != "float32"
     return torch.device(device or kind), getattr(torch, dtype)

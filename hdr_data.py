@@ -1,6 +1,6 @@
 """Training scenes, straight from a folder of .exr or .hdr files (Sec. D.1).
 
-A hundred panoramas become endless training pictures by looking at each in a new direction every time. All
+A hundred panoramas become endless training pictures by looking at each in many random directions. All
 chance comes from the generator passed in, so a sample can be made again from its seed alone.
 
     python -c "import hdr_data, pathlib; print(hdr_data.catalogue(pathlib.Path('x2hdr_assets/starter')))"

@@ -33,7 +33,7 @@ def dynamic_range(linear: Tensor) -> float:
     """Eq. 6: the stops between the 0.5th and 99.5th percentiles of luminance, smoothed with a sigma of 3 pixels."""
     smooth = gaussian_blur(rgb.luminance(linear.clamp(min=0)), sigma=3, radius=12, padding="replicate")
     low, high = rgb.quantile(smooth, 0.005), rgb.quantile(smooth, 0.995)
-    return math.log2(high / max(low, high * 2**-32)) if high > 0 else 0.0
+    return math.log2(high / max(low, high * 2**-32)) if high > 0 else 0.0  # true black counts as 32 stops down
 
 
 def pu21_psnr(nits: Tensor, reference_nits: Tensor) -> float:

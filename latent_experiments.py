@@ -150,7 +150,7 @@ def encodings(args: Namespace) -> Tensor:
     """Table 4: train a text LoRA and a RAW LoRA in each encoding, and compare them. Finished runs are reused."""
 
     def trained(task: str, encoding: str) -> str:
-        out = args.runs / f"{task}-{encoding}"
+        out = args.runs / f"{task}-{encoding}-{args.steps}"
         given = {"task": task, "encoding": encoding, "data": str(args.data), "steps": args.steps, "out": str(out)}
         resume = (out / train_settings.STATE).exists()
         trainer = Trainer(latent_recipes.LoRA, train_settings.choose(given, resume), resume)

@@ -36,7 +36,7 @@ def multiscale_loss(predicted: Tensor, noise: Tensor) -> Tensor:
 
 
 def downsampled_loss(predicted: Tensor, noise: Tensor, factor: int) -> Tensor:
-    """Dalal Eq. 5: the squared error of the noise, after shrinking both by `factor`."""
+    """Dalal Eq. 5: the squared error of the noise after shrinking by `factor`, as a mean over channels too."""
     return F.avg_pool2d(predicted - noise, factor).square().mean()
 
 

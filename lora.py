@@ -28,22 +28,24 @@ from checkpoint import Network
 
 class Update(NamedTuple):
     A: Tensor  # (r, in), called "down" in files
-    B: Tensor  # (out, r), "up"; `read` has already multiplied it by alpha / r, and training has alpha = r
+    B: Tensor  # (out, r), "up"
+    scale: float = 1.0  # alpha / r; we train with alpha = r
     on_output: bool = False  # a quirk of the authors' conditional LoRA: one branch reads its layer's output, not input
 
 
 def merged(weight: Tensor, update: Update) -> Tensor:
     """Eq. 4: W' = W + (alpha / r) B A, in float32."""
-    return weight.float() + (update.B.float() @ update.A.float()).view(weight.shape)
+    return weight.float() + (update.scale * update.B.float() @ update.A.float()).view(weight.shape)
 
 
 class Branch(nn.Module):
-    """The same, unmerged: W x + B (A x), beside a linear layer or a 1x1 convolution."""
+    """The same, unmerged: W x + (alpha / r) B (A x), beside a linear layer or a 1x1 convolution."""
 
     def __init__(self, layer: nn.Module, update: Update) -> None:
         super().__init__()
         self.layer, self.on_output = layer, update.on_output
-        self.A, self.B = nn.Parameter(update.A, requires_grad=False), nn.Parameter(update.B, requires_grad=False)
+        self.A = nn.Parameter(update.A, requires_grad=False)
+        self.B = nn.Parameter(update.scale * update.B, requires_grad=False)
 
     def forward(self, x: Tensor) -> Tensor:
         y = self.layer(x)
@@ -156,8 +158,8 @@ def read(path: Path, networks: Mapping[str, tuple[nn.Module, Iterable[layouts.La
         if (A.shape[1], B.shape) != (inputs, (sum(rows), len(A))):
             raise ValueError(f"{path} is a LoRA for a model of another size: {theirs} does not fit")
         alpha = float(entry.get("alpha", peft.get(f"{prefix}lora_alpha", peft.get("lora_alpha", len(A)))))
-        for name, share in zip(ours, checkpoint.unstack(theirs, B.float() * (alpha / len(A)), rows), strict=True):
-            adapter.updates.setdefault(part, {})[name] = Update(A.float(), share, "proj_loras" in layer)
+        for name, share in zip(ours, checkpoint.unstack(theirs, B.float(), rows), strict=True):
+            adapter.updates.setdefault(part, {})[name] = Update(A.float(), share, alpha / len(A), "proj_loras" in layer)
     return adapter
 
 

@@ -17,8 +17,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 MIDDLE_GREY = 0.18  # the share of white that looks half as bright
-REC709 = (0.64, 0.33, 0.30, 0.60, 0.15, 0.06, 0.3127, 0.3290)  # x and y of red, green, blue and white
-BRADFORD = np.array([[0.8951, 0.2664, -0.1614], [-0.7502, 1.7135, 0.0367], [0.0389, -0.0685, 1.0296]])
 
 
 def luminance(linear: Tensor) -> Tensor:
@@ -41,24 +39,8 @@ def transform(matrix: Tensor, picture: Tensor) -> Tensor:
     return (matrix.to(picture) @ picture.flatten(1)).view(picture.shape)
 
 
-def to_xyz(chromaticities: Sequence[float]) -> np.ndarray:
-    """The matrix from RGB with these primaries and white to CIE XYZ, the standard in which all colours are defined."""
-    x, y = np.reshape(chromaticities, (4, 2)).T
-    xyz = np.stack([x, y, 1 - x - y])  # columns: red, green, blue, white
-    return xyz[:, :3] * np.linalg.solve(xyz[:, :3], xyz[:, 3] / y[3])
-
-
-def to_rec709(chromaticities: Sequence[float]) -> Tensor:
-    """The matrix from RGB with these primaries to Rec.709. White stays white, by Bradford's adaptation."""
-    source, target = to_xyz(chromaticities), to_xyz(REC709)
-    if not np.allclose(source, np.eye(3), atol=1e-2):  # XYZ itself is absolute: it has no white to adapt from
-        gain = (BRADFORD @ target.sum(1)) / (BRADFORD @ source.sum(1))
-        source = np.linalg.inv(BRADFORD) @ np.diag(gain) @ BRADFORD @ source
-    return torch.from_numpy(np.linalg.solve(target, source)).float()
-
-
 def resize(picture: Tensor, size: Sequence[int], antialias: bool = True, mode: str = "bilinear") -> Tensor:
-    """Linear light must stay bilinear, which never overshoots: beside a sun, that would be a black or blinding ring."""
+    """To this (height, width). Bilinear never overshoots, which beside a sun would give a black or blinding ring."""
     return F.interpolate(picture[None], tuple(size), mode=mode, antialias=antialias)[0]
 
 
@@ -97,3 +79,25 @@ def from_signed(picture: Tensor) -> Tensor:
 def to_bytes(srgb: Tensor) -> np.ndarray:
     """(3, H, W) in [0, 1] to 8-bit (H, W, 3)."""
     return (srgb * 255).round().byte().permute(1, 2, 0).contiguous().cpu().numpy()
+
+
+# Other primaries, which some files declare. A first reading can skip this.
+
+REC709 = (0.64, 0.33, 0.30, 0.60, 0.15, 0.06, 0.3127, 0.3290)  # x and y of red, green, blue and white
+BRADFORD = np.array([[0.8951, 0.2664, -0.1614], [-0.7502, 1.7135, 0.0367], [0.0389, -0.0685, 1.0296]])
+
+
+def to_xyz(chromaticities: Sequence[float]) -> np.ndarray:
+    """The matrix from RGB with these primaries and white to CIE XYZ, the standard in which all colours are defined."""
+    x, y = np.reshape(chromaticities, (4, 2)).T
+    xyz = np.stack([x, y, 1 - x - y])  # columns: red, green, blue, white
+    return xyz[:, :3] * np.linalg.solve(xyz[:, :3], xyz[:, 3] / y[3])
+
+
+def to_rec709(chromaticities: Sequence[float]) -> Tensor:
+    """The matrix from RGB with these primaries to Rec.709. White stays white, by Bradford's adaptation."""
+    source, target = to_xyz(chromaticities), to_xyz(REC709)
+    if not np.allclose(source, np.eye(3), atol=1e-2):  # XYZ itself is absolute: it has no white to adapt from
+        gain = (BRADFORD @ target.sum(1)) / (BRADFORD @ source.sum(1))
+        source = np.linalg.inv(BRADFORD) @ np.diag(gain) @ BRADFORD @ source
+    return torch.from_numpy(np.linalg.solve(target, source)).float()

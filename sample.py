@@ -36,7 +36,7 @@ def parser() -> argparse.ArgumentParser:
     add("--lora", metavar="FILE", help="another LoRA, or none")
     add("--vae", metavar="FILE", help="a VAE from train.py --task vae")
     add("--device", help="cuda, mps or cpu (default: the best there is)")
-    add("--dtype", choices=["float32", "bfloat16", "float16"], help="of the denoiser (default: bfloat16 where fast)")
+    add("--dtype", choices=["float32", "bfloat16", "float16"], help="of large networks (default: bfloat16 if fast)")
 
     add = p.add_argument_group("the picture").add_argument
     add("--width", type=int, help="of the model's own picture; a fused result always has the input's size")
@@ -75,8 +75,6 @@ def run(args: argparse.Namespace) -> int:
     choices = {name: getattr(args, name) for name in ("model", "weights", "lora", "vae", "device", "dtype")}
     model = loader.load(task, **choices)
     model.upcoming = [prompt for prompt, _ in requests]
-    if not isinstance(model, loader.LatentModel) and any(prompt.strip() for prompt in model.upcoming):
-        raise ValueError(f"model {model.name} reads no prompt: leave it out, or add --model flux")
     print(model, flush=True)
 
     # 3. Make and write one picture for every input and prompt.

@@ -27,7 +27,7 @@ def parser() -> argparse.ArgumentParser:
     add = p.add_argument
     add("--task", choices=TASKS, help="(default: text)")
     add("--model", choices=["nano", "flux", "sd15", "pixel"], help="(default: nano)")
-    add("--weights", metavar="FOLDER_OR_HUB_ID", help="to start from (default: the model's own; for pixel, nothing)")
+    add("--weights", metavar="FOLDER_OR_HUB_ID", help="a checkpoint to start from; pretrain takes only its VAE")
     add("--out", metavar="FOLDER", help="(default: runs/MODEL-TASK)")
     add("--resume", action="store_true", help="go on with the run in --out, to --steps if that is given")
 
@@ -72,17 +72,16 @@ def run(args: argparse.Namespace) -> int:
     import train_settings
     from trainer import Trainer
 
-    # 1. Settle the run, and refuse one that would overwrite another.
+    # 1. Settle the run: the arguments given, over the defaults or the stopped run's own.
     given = {name: value for name, value in vars(args).items() if value is not None}
     resume, export = given.pop("resume"), given.pop("export_crops", None)
     chosen = train_settings.choose(given, resume)
-    folder = export or Path(chosen.out)
-    if not resume and any(path.name != "cache" and path.suffix != ".partial" for path in folder.glob("*")):
-        raise ValueError(f"{folder} is not empty: choose another folder{'' if export else ', or add --resume'}")
     if export:
+        train_settings.refuse_used(export, "choose another folder")
         print(f"wrote {crops.export(chosen, export)} crops to {export}: caption each NAME.png in a NAME.txt")
         return 0
-    loader.refuse_slow_download(chosen.model, chosen.weights, args.device)
+    if not resume:
+        loader.refuse_slow_download(chosen.model, chosen.weights, args.device)
     say = print if devices.process_number() == 0 else lambda *_, **__: None  # torchrun's other processes keep quiet
     say(f"model {chosen.model}, task {chosen.task}, device {chosen.device}, {chosen.dtype}", flush=True)
 
@@ -100,7 +99,7 @@ def run(args: argparse.Namespace) -> int:
         say(f"saved at step {trainer.step}. To go on: {cli.command('train', '--resume', '--out', chosen.out)}")
         return cli.INTERRUPTED
     say(f"before: {trainer.preview_path(0)}\nafter:  {trainer.preview_path(trainer.step)}")
-    say(f"losses: {folder / 'log.csv'}\ntry next: {next_command(chosen)}")
+    say(f"losses: {trainer.folder / 'log.csv'}\ntry next: {next_command(chosen)}")
     return 0
 
 

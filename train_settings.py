@@ -50,7 +50,7 @@ NANO = {"size": 64, "steps": 1000, "batch": 16, "lr": 2e-3, "crops": 1000}
 LARGE = {"size": 512, "lr": 1e-4, "crops": 1.5, "recompute": True}
 FLUX_CONDITIONAL = LARGE | {"steps": 22000, "batch": 8, "rank": 128, "weight_decay": 1e-4}
 TUNE_VAE = {"size": 768, "steps": 3800, "batch": 32, "lr": 1e-5}
-DEFAULTS: dict[tuple[str, str], dict[str, Any]] = {  # flux and sd15 follow Sec. D.3, D.4 and D.5
+DEFAULTS: dict[tuple[str, str], dict[str, Any]] = {  # flux and sd15 are after Sec. D.3, D.4 and D.5
     ("flux", "text"): LARGE | {"steps": 3000, "batch": 128, "rank": 32},
     ("flux", "raw"): FLUX_CONDITIONAL,
     ("flux", "ldr"): FLUX_CONDITIONAL,
@@ -108,11 +108,29 @@ def of_stopped_run(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def check(settings: Settings, given: set[str]) -> None:
-    foreign = {"encoding", "rank", "crops"} if settings.model == "pixel" else {"objective", "losses", "refine"}
-    if foreign & given:
-        raise ValueError(f"--{min(foreign & given)} does not apply to model {settings.model}")
+    model, task, pixel = settings.model, settings.task, settings.model == "pixel"
+    is_lora = not pixel and task in ("text", "raw", "ldr")
+    applies = {  # an option that would be ignored is refused, since its user expects something else
+        "rank": is_lora,
+        "recompute": is_lora,
+        "crops": is_lora or task == "pretrain",
+        "encoding": is_lora or task == "vae",
+        "weights": task != "pretrain-vae",
+        "objective": pixel,
+        "refine": pixel and task != "noise",
+        "losses": settings.objective == "ddpm",
+    }
+    if ignored := [name for name in applies if name in given and not applies[name]]:
+        run = f"model {model}, task {task}" + (f", objective {settings.objective}" if pixel else "")
+        raise ValueError(f"--{ignored[0]} does not apply to {run}")
     batch, processes, passes = settings.batch, devices.process_count(), settings.accumulate
     if batch % (processes * passes):
         raise ValueError(f"--batch {batch} must be a multiple of {processes} processes times --accumulate {passes}")
     if not 32 <= settings.size <= 4096 or settings.seed < 0:
         raise ValueError("--size must be from 32 to 4096, and --seed must not be negative")
+
+
+def refuse_used(folder: Path, advice: str) -> None:
+    """A run that failed before its first step leaves only a cache, which may be used again."""
+    if any(path.name != "cache" and path.suffix != ".partial" for path in folder.glob("*")):
+        raise ValueError(f"{folder} is not empty: {advice}")

@@ -27,7 +27,7 @@ import devices
 import files
 import hdr_io
 from muon import Muon
-from train_settings import STATE, Settings
+from train_settings import STATE, Settings, refuse_used
 
 Batch = dict[str, Tensor]
 
@@ -61,6 +61,8 @@ class Recipe(nn.Module):
 
 class Trainer:
     def __init__(self, kind: type[Recipe], settings: Settings, resume: bool) -> None:
+        if not resume:
+            refuse_used(Path(settings.out), "choose another folder, or add --resume")
         torch.manual_seed(settings.seed)  # for the first weights
         self.recipe = recipe = kind(settings)
         self.settings = settings

@@ -6,7 +6,8 @@
 
 The networks have only ever seen ordinary (LDR) photos. In PU21 an HDR picture looks like one, so the VAE stays as it
 is, and a LoRA is enough to teach the denoiser the difference. `reconstruct` then takes a step that the paper does not:
-it carries the model's small picture back onto the camera's full-size one.
+it carries the model's small picture back onto the camera's full-size one. A `Capture` is a RAW or a photo as linear
+values, with a mask of what clipped.
 
     python -c "import x2hdr; x2hdr.save('out/forest.png', x2hdr.text_to_hdr(x2hdr.load('text', 'nano'), 'a forest'))"
 """
@@ -82,7 +83,7 @@ def condition_picture(capture: Capture, task: str, size: tuple[int, int], encodi
     small = replace(capture, linear=rgb.resize(capture.linear, size, antialias=False))  # unsmoothed: noise survives
     if capture.daylight is None:  # an EXR, which has no white balance to undo
         return to_model(small.rec709(), encoding)
-    return to_model(small.plain(capture.daylight).clamp(0, 1), encoding)
+    return to_model(small.plain(capture.daylight).clamp(0, 1), encoding)  # at a fixed white balance, and cut at white
 
 
 def authors_scale(linear: Tensor, task: str) -> Tensor:
@@ -93,19 +94,21 @@ def authors_scale(linear: Tensor, task: str) -> Tensor:
     return nits * 16 / max(16, rgb.quantile(rgb.luminance(nits), 0.995))  # dimmed until 99.5% of it is under 16
 
 
-# From a capture to its full-size HDR picture
+# That was the paper. What follows serves a photographer, and is easier to read after camera.py.
 
 
 @torch.no_grad()
 def reconstruct(model: Model, capture: Capture, prompt: str, options: Options) -> Tensor:
     """Keep what the camera measured, without its noise, and take what it clipped from the model."""
+    if prompt.strip() and not isinstance(model, LatentModel):
+        raise ValueError(f"model {model.name} reads no prompt: leave it out, or use model flux")
     if model.name == "none":
         return capture.plain()
     if isinstance(model, LatentModel) and not options.fuse:  # the paper stops here
         return authors_scale(draw(model, prompt, capture, options), model.task)
 
     clean = capture
-    if options.denoise and capture.noise:
+    if options.denoise and capture.noise:  # the sensor's noise, which has nothing to do with diffusion's
         with devices.autocast(model.device, model.dtype):
             clean = replace(capture, linear=denoise.denoise(model.noise_network, capture))
     if options.fuse and not capture.clipped.any():

@@ -1,8 +1,10 @@
 """The docs and the lessons agree with the code: snippets run, commands parse, and what they point at exists."""
 
 import ast
+import code
 import re
 import shlex
+import traceback
 from pathlib import Path
 from pkgutil import resolve_name
 
@@ -38,7 +40,10 @@ def test_snippets_run_and_the_figures_that_they_draw_are_shown(name):
     text = page(f"docs/{name}.md")
     snippets = re.findall(r"```python\n(.*?)```", text, re.S)
     assert snippets
-    exec("\n".join(snippets), {})
+    console = code.InteractiveConsole()  # as if pasted into python, which is stricter about blank lines than exec
+    console.showtraceback = console.showsyntaxerror = lambda *_, **__: pytest.fail(traceback.format_exc())
+    for line in "\n".join(snippets).split("\n"):
+        console.push(line)
     assert name == "reference" or all(f"figures/{path.stem}.jpg" in text for path in Path("out").iterdir())
 
 

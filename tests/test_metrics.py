@@ -124,3 +124,11 @@ def test_raw_files_and_photos_among_the_pairs_each_get_their_own_model(scene, mo
     save_dng("a.dng", scene)
     Path("pairs.jsonl").write_text('{"source": "a.dng", "target": "a.exr"}\n{"source": "a.png", "target": "a.exr"}')
     assert evaluate.main(["captures", "--pairs", "pairs.jsonl"]) == 0 and tasks == ["raw", "ldr"]
+
+
+def test_an_experiment_does_not_train_over_a_users_lora(capsys):
+    mine = Path("runs/encodings/text-linear-1/lora.safetensors")
+    mine.parent.mkdir(parents=True)
+    mine.write_text("mine")
+    assert evaluate.main(["encodings", "--steps=1"]) == 1 and "not empty" in capsys.readouterr().err
+    assert mine.read_text() == "mine"

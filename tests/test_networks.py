@@ -135,6 +135,13 @@ def test_the_cached_condition_equals_one_masked_sequence(flux):
     assert not torch.allclose(cached, backbone.velocity(text, None, 3.5)(z, t), atol=1e-2)
 
 
+@torch.no_grad()
+def test_modulations_worked_out_ahead_give_the_same_velocity(flux):
+    backbone, text, (z, condition) = backbones.Flux(str(flux), *CPU), random_text(1), torch.randn(2, 2, 6, 4, 6)
+    t = torch.tensor([0.3, 0.7])
+    close(backbone.velocity(text, condition, 3.5, [1, 0.7, 0.3])(z, t), backbone.velocity(text, condition, 3.5)(z, t))
+
+
 def test_written_out_attention_equals_the_fused_kernel():
     q, k, v = torch.randn(3, 1, 3, 1500, 16)
     assert_close(

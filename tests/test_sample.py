@@ -140,6 +140,11 @@ def test_nano_reports_words_that_it_does_not_know(capsys):
     assert "unicorn" in ignored and "forest" not in ignored and "forest" in known
 
 
+def test_a_prompt_for_a_model_that_reads_none_is_refused(capsys):
+    assert sample.main(["--raw", str(ASSETS / "example.dng"), "--prompt", "a sky"]) == 1
+    assert "reads no prompt" in capsys.readouterr().err and not names()
+
+
 def test_large_models_explain_what_they_need(capsys, monkeypatch):
     monkeypatch.setattr(loader.devices, "choose", lambda *_: (torch.device("cpu"), torch.float32))
     assert sample.main(["--prompt", "a candle"]) == 1

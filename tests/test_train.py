@@ -44,6 +44,10 @@ def short_validation(monkeypatch):
     monkeypatch.setattr(trainer.Trainer, "validate", validate)
 
 
+def applies(option, arguments):
+    return "crops" not in option or not ("pixel" in arguments or "vae" in arguments)
+
+
 def weights(folder):
     tensors = checkpoint.read(Path(folder, train_settings.STATE))[0]
     return {name: value.clone() for name, value in tensors.items() if name.startswith("weight/")}
@@ -72,7 +76,7 @@ def steps_done(folder):
 )
 def test_every_recipe_trains_and_its_printed_command_runs(arguments, scenes, scene, request, capsys):
     given = [f"--weights={request.getfixturevalue(name)}" for name in ("flux", "sd15") if name in arguments]
-    given += [option for option in SMALL if not ("pixel" in arguments and "crops" in option)]
+    given += [option for option in SMALL if applies(option, arguments)]
     assert train.main([*arguments.split(), *given, f"--data={scenes}", "--steps=2", "--out=run"]) == 0
     rows = Path("run/log.csv").read_text().splitlines()
     assert len(rows) == 3 and all(math.isfinite(float(value)) for value in rows[2].split(","))
@@ -88,14 +92,15 @@ def test_every_recipe_trains_and_its_printed_command_runs(arguments, scenes, sce
 
 
 def test_nano_can_be_made_from_nothing(scenes):
-    assert train.main(["--task=pretrain-vae", *SMALL, f"--data={scenes}", "--steps=1", "--out=vae"]) == 0
+    small = [option for option in SMALL if applies(option, "vae")]
+    assert train.main(["--task=pretrain-vae", *small, f"--data={scenes}", "--steps=1", "--out=vae"]) == 0
     assert train.main(["--task=pretrain", *SMALL, f"--data={scenes}", "--steps=1", "--weights=vae", "--out=base"]) == 0
     assert json.loads(Path("base/text_encoder/config.json").read_text())["vocabulary"] == ["hall", "lamps"]
 
 
 @pytest.mark.parametrize("task", ["--task=text", "--task=pretrain-vae"])  # AdamW, and Muon
 def test_ctrl_c_saves_and_resuming_equals_an_unbroken_run(scenes, monkeypatch, task):
-    arguments = [task, *SMALL, f"--data={scenes}", "--steps=4"]
+    arguments = [task, *(option for option in SMALL if applies(option, task)), f"--data={scenes}", "--steps=4"]
     assert train.main([*arguments, "--out=whole"]) == 0
     original = trainer.Trainer.train_step
 
@@ -162,6 +167,14 @@ def test_a_run_is_not_overwritten_or_changed_by_accident(scenes, capsys):
     assert train.main(arguments) == 0
     assert train.main(arguments) == 1 and "--resume" in capsys.readouterr().err
     assert train.main([*arguments, "--resume", "--encoding=pq"]) == 1 and "--encoding pu21" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "arguments", ["--model=pixel --task=ldr --losses=none", "--task=vae --rank=4", "--task=pretrain --encoding=pq"]
+)
+def test_an_option_that_would_be_ignored_is_refused(arguments, capsys):
+    assert train.main(arguments.split()) == 1
+    assert f"{arguments.split()[-1].split('=')[0]} does not apply" in capsys.readouterr().err
 
 
 def test_unreadable_and_flat_pictures_are_skipped_and_none_is_an_error(scenes, capsys):

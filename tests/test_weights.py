@@ -38,14 +38,14 @@ def test_kohya_alpha_and_fused_rows(flux):
     tensors = {f"{name}.lora_down.weight": down, f"{name}.lora_up.weight": up, f"{name}.alpha": torch.tensor(1.0)}
     updates = read_lora(flux, tensors).updates["transformer"]
     ours = [updates[f"single_blocks.1.{layer}"] for layer in ("qkv.q", "qkv.k", "qkv.v", "mlp_in")]
-    assert_close(torch.cat([u.B @ u.A for u in ours]), up @ down / 32)
+    assert_close(torch.cat([lora.merged(torch.zeros(len(u.B), 48), u) for u in ours]), up @ down / 32)
 
 
 def test_peft_alpha_comes_from_the_header(flux):
     tensors = pair()
     header = {"lora_adapter_metadata": json.dumps({"transformer.lora_alpha": 2, "transformer.r": 4})}
     (update,) = read_lora(flux, tensors, header).updates["transformer"].values()
-    assert_close(update.B, tensors[f"{TO_Q}.lora_B.weight"] / 2)
+    assert update.scale == 0.5 and torch.equal(update.B, tensors[f"{TO_Q}.lora_B.weight"])
 
 
 @pytest.mark.parametrize(
@@ -82,7 +82,7 @@ def test_any_set_of_layers_survives_writing_and_reading(request, kind, seed):
 
 @pytest.mark.parametrize("layer", [nn.Linear(96, 96), nn.Conv2d(96, 96, 1)])
 def test_merged_equals_side_branch(layer):
-    update, x = lora.Update(torch.randn(4, 96), torch.randn(96, 4) / 50), torch.randn(1, 96, 2, 96)
+    update, x = lora.Update(torch.randn(4, 96), torch.randn(96, 4), scale=0.02), torch.randn(1, 96, 2, 96)
     branch = lora.Branch(layer, update)(x)
     merged = lora.apply(nn.Sequential(layer), {"0": update}, torch.float32)
     assert merged[0] is layer
