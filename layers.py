@@ -33,10 +33,15 @@ def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None, scale: f
 
 
 def attend_written_out(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """An exact speed-up: in bfloat16 on a CPU, the formula itself runs 3x faster than torch's fused kernel."""
-    count = max(1, 2**22 // (q.shape[0] * q.shape[2] * k.shape[2]))  # heads at a time, to bound the memory
-    groups = zip(q.split(count, dim=1), k.split(count, dim=1), v.split(count, dim=1), strict=True)
-    return torch.cat([((q @ k.mT).softmax(-1) @ v).transpose(1, 2) for q, k, v in groups], dim=2).flatten(2)
+    """An exact speed-up: in bfloat16 on a CPU, the formula itself beats torch's fused kernel, if done in blocks."""
+    rows = max(1, 2**22 // (len(k) * k.shape[2]))  # queries at a time, so that their scores stay in the CPU's cache
+    heads = max(1, rows // q.shape[2])
+    groups = []
+    for queries, keys, values in zip(q.split(heads, dim=1), k.split(heads, dim=1), v.split(heads, dim=1), strict=True):
+        keys, values = keys.mT.contiguous(), values.contiguous()
+        blocks = [(block @ keys).softmax(-1) @ values for block in queries.split(rows, dim=2)]
+        groups.append(torch.cat(blocks, dim=2).transpose(1, 2))
+    return torch.cat(groups, dim=2).flatten(2)
 
 
 class Attention(nn.Module):

@@ -142,8 +142,9 @@ def test_modulations_worked_out_ahead_give_the_same_velocity(flux):
     close(backbone.velocity(text, condition, 3.5, [1, 0.7, 0.3])(z, t), backbone.velocity(text, condition, 3.5)(z, t))
 
 
-def test_written_out_attention_equals_the_fused_kernel():
-    q, k, v = torch.randn(3, 1, 3, 1500, 16)
+@pytest.mark.parametrize("tokens", [700, 1500])  # four heads at a time, and one head in two blocks
+def test_written_out_attention_equals_the_fused_kernel(tokens):
+    q, k, v = torch.randn(3, 2, 5, tokens, 16)
     assert_close(
         layers.attend(q.bfloat16(), k.bfloat16(), v.bfloat16()).float(), layers.attend(q, k, v), atol=0.02, rtol=0
     )
