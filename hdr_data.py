@@ -114,7 +114,7 @@ class Split(Generic[Item]):
 
     def pick(self, rng: np.random.Generator, held_out: bool) -> Item:
         """With too few scenes for both sets, one set stands in for the other."""
-        items = (self.held_out if held_out else self.training) or self.all()
+        items = (self.held_out if held_out else self.training) or self.training or self.held_out
         return items[rng.integers(len(items))]
 
 

@@ -114,7 +114,7 @@ class DDPM(nn.Module):
             total = total + perceptual_loss(judge, diffusion.add_noise(x0, predicted, alpha_bar), z)
         if "exposure" in losses:
             hdr = diffusion.remove_noise(z, predicted, alpha_bar)
-            total = total + exposure_loss(((hdr + 1) / 2).clamp(0, 1), ldr)
+            total = total + exposure_loss(rgb.from_signed(hdr), ldr)
         return total
 
     def reconstruct(self, small: Capture, task: str, options: Options) -> Tensor:

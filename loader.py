@@ -129,9 +129,9 @@ def load(
         command = "python train.py --task text --model sd15 --data my_hdrs/"
         raise ValueError(f"SD-1.5 needs an HDR --lora, and none is published. Train one with `{command}`")
     if file:
-        check_header(file, model=name, task=task)
+        check_header(file, header, model=name, task=task)
     if vae:
-        check_header(Path(vae), model=name, encoding=encoding)
+        check_header(Path(vae), checkpoint.read(Path(vae))[1], model=name, encoding=encoding)
     refuse_slow_download(name, weights, device)
 
     backbone = BACKBONES[name](weights, *placement)
@@ -144,9 +144,8 @@ def load(
     return LatentModel(name, task, *placement, weights, file, backbone, encoding, trigger)
 
 
-def check_header(file: Path, **wanted: str) -> None:
+def check_header(file: Path, header: dict[str, str], **wanted: str) -> None:
     """A LoRA or VAE made for something else would load well enough, and draw nonsense."""
-    header = checkpoint.read(file)[1]
     if file.name.startswith(("raw2hdr", "ldr2hdr")):  # the authors' two files have no header, and differ only in name
         header = {"task": file.name[:3]} | header
     for key, value in wanted.items():

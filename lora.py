@@ -43,17 +43,18 @@ class Branch(nn.Module):
 
     def __init__(self, layer: nn.Module, update: Update) -> None:
         super().__init__()
-        self.layer, self.on_output = layer, update.on_output
+        self.layer, self.scale, self.on_output = layer, update.scale, update.on_output
         self.A = nn.Parameter(update.A, requires_grad=False)
-        self.B = nn.Parameter(update.scale * update.B, requires_grad=False)
+        self.B = nn.Parameter(update.B, requires_grad=False)
 
     def forward(self, x: Tensor) -> Tensor:
         y = self.layer(x)
         x = y if self.on_output else x
         A, B = self.A.to(y), self.B.to(y)  # in training they are float32, whatever the layer's precision
         if isinstance(self.layer, nn.Conv2d):
-            return y + F.conv2d(F.conv2d(x, A[:, :, None, None]), B[:, :, None, None])
-        return torch.addmm(y.flatten(0, -2), F.linear(x, A).flatten(0, -2), B.T).view(y.shape)  # y + x A^T B^T, fused
+            return y + self.scale * F.conv2d(F.conv2d(x, A[:, :, None, None]), B[:, :, None, None])
+        down = F.linear(x, A).flatten(0, -2)
+        return torch.addmm(y.flatten(0, -2), down, B.T, alpha=self.scale).view(y.shape)  # y + scale * down B^T, fused
 
 
 def fresh(model: nn.Module, pattern: str = "", rank: int = 4, conditional: bool = False) -> dict[str, Update]:
@@ -171,5 +172,5 @@ def write(path: Path, model: nn.Module, prefix: str, layout: layouts.Layout, hea
         if isinstance(branch, Branch):
             stem, kernel = prefix + layouts.rename(name, layout), getattr(branch.layer, "kernel_size", ())
             tensors[f"{stem}.{down}.weight"] = branch.A.view(*branch.A.shape, *kernel)
-            tensors[f"{stem}.{up}.weight"] = branch.B.view(*branch.B.shape, *kernel)
+            tensors[f"{stem}.{up}.weight"] = branch.scale * branch.B.view(*branch.B.shape, *kernel)
     checkpoint.write(path, tensors, header)

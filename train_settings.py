@@ -19,7 +19,7 @@ STATE = "state.safetensors"  # the file in a run's folder from which it resumes
 
 @dataclass(frozen=True)
 class Settings:
-    """`python train.py --help` says what each is."""
+    """`python train.py --help` says what each is, except the weight decay, which only DEFAULTS sets."""
 
     task: str
     model: str
