@@ -16,8 +16,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import cli
 from x2hdr_assets import ASSETS
+from x2hdr_lib.cli import console
 
 METRICS = ("stops", "pu21_psnr", "capture_psnr", "q_psnr", "q_ssim", "q_lpips", "q_dists", "jod")
 CAPTURES = ("overexposed", "noisy", "clean", "photo")
@@ -41,7 +41,7 @@ def some_of(choices: tuple[str, ...], default: str = "%(default)s") -> dict[str,
 
 
 def parser() -> argparse.ArgumentParser:
-    p = cli.parser(__doc__)
+    p = console.parser(__doc__)
     commands = p.add_subparsers(dest="command", required=True)
     add = commands.add_parser("score", help="metrics of files or folders").add_argument
     add("images", nargs="+", type=Path, metavar="IMAGE", help=".exr or .hdr files, or folders")
@@ -63,7 +63,7 @@ def parser() -> argparse.ArgumentParser:
     summary = "Table 1, Fig. 2 and Sec. D.4: the VAE's round trip"
     add = experiment("vae", summary, ordinary, "--scenes", "--weights", "--vae", "--device")
     add("--model", choices=["flux", "sd15", "nano"], default="sd15", help="(default: sd15, whose VAE is 335 MB)")
-    add("--size", type=cli.positive(int), default=256, help="the side of each view (default: %(default)s)")
+    add("--size", type=console.positive(int), default=256, help="the side of each view (default: %(default)s)")
 
     summary = "Table 3: a model beside the untouched input and LibRaw"
     add = experiment("captures", summary, "capture_psnr", "--scenes", *model, "--width", "--steps")
@@ -76,7 +76,7 @@ def parser() -> argparse.ArgumentParser:
     summary = "Table 4 and Fig. 4 on nano, training the LoRAs first"
     add = experiment("encodings", summary, ordinary, "--scenes", "--data")
     add("--runs", type=Path, default="runs/encodings", help="where the LoRAs are kept (default: %(default)s)")
-    add("--steps", type=cli.positive(int), default=400, help="for each LoRA (default: %(default)s)")
+    add("--steps", type=console.positive(int), default=400, help="for each LoRA (default: %(default)s)")
 
     add = experiment("range", "Fig. 4: nano's samples with and without a text LoRA, beside the data", None, "--data")
     add("--lora", help="(default: the shipped one)")
@@ -84,10 +84,8 @@ def parser() -> argparse.ArgumentParser:
 
 
 def score(args: argparse.Namespace) -> int:
-    import files
-    import hdr_io
-    import hdr_metrics
-    import report
+    from x2hdr_lib.evaluation import hdr_metrics, report
+    from x2hdr_lib.pictures import files, hdr_io
 
     def pictures_in(path: Path) -> list[Path]:
         return files.find(path, hdr_io.SUFFIXES) if path.is_dir() else [path]
@@ -103,7 +101,7 @@ def score(args: argparse.Namespace) -> int:
             raise ValueError(f"{args.reference} has no picture named {path.stem}")
         return references.get(path.stem, args.reference)
 
-    scores, failures = {}, cli.Failures()
+    scores, failures = {}, console.Failures()
     for path in paths:
         try:
             reference = hdr_io.read(reference_for(path)) if args.reference else None
@@ -128,9 +126,11 @@ def score(args: argparse.Namespace) -> int:
 def run(args: argparse.Namespace) -> int:
     if args.command == "score":
         return score(args)
-    import capture_experiments  # here, so that --help answers at once
-    import hdr_io
-    import latent_experiments
+    from x2hdr_lib.evaluation import (
+        capture_experiments,  # here, so that --help answers at once
+        latent_experiments,
+    )
+    from x2hdr_lib.pictures import hdr_io
 
     experiments = {
         "vae": latent_experiments.round_trip,
@@ -145,7 +145,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def main(argv: list[str] | None = None) -> int:
-    return cli.guard(run, parser().parse_args(argv))
+    return console.guard(run, parser().parse_args(argv))
 
 
 if __name__ == "__main__":

@@ -2,8 +2,6 @@
 
 Convolutions see a picture as a grid, (B, C, H, W). Attention sees it as a list of tokens, (B, H * W, C). Attributes
 are named as the published checkpoints name them.
-
-    python -c "import torch, layers; print(layers.sinusoids(torch.tensor([0, 1, 500]), 8))"
 """
 
 import math

@@ -21,9 +21,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-import checkpoint
-import layouts
-from checkpoint import Network
+from x2hdr_lib.models import checkpoint, layouts
+from x2hdr_lib.models.checkpoint import Network
 
 
 class Update(NamedTuple):
@@ -38,7 +37,7 @@ def merged(weight: Tensor, update: Update) -> Tensor:
     return weight.float() + (update.scale * update.B.float() @ update.A.float()).view(weight.shape)
 
 
-class Branch(nn.Module):
+class LoRALinear(nn.Module):
     """The same, unmerged: W x + (alpha / r) B (A x), beside a linear layer or a 1x1 convolution."""
 
     def __init__(self, layer: nn.Module, update: Update) -> None:
@@ -76,7 +75,7 @@ def apply(model: Network, updates: Mapping[str, Update], merge_as: torch.dtype |
         if merge_as and not update.on_output:
             weight = merged_if_faithful(layer.get_parameter("weight"), update, merge_as)
         if weight is None:
-            model.set_submodule(name, Branch(layer, update))
+            model.set_submodule(name, LoRALinear(layer, update))
         else:
             layer.weight = nn.Parameter(weight, requires_grad=False)
     return model
@@ -169,7 +168,7 @@ def write(path: Path, model: nn.Module, prefix: str, layout: layouts.Layout, hea
     down, up = ("down", "up") if layout is layouts.EASYCONTROL else ("lora_A", "lora_B")
     tensors = {}
     for name, branch in model.named_modules():
-        if isinstance(branch, Branch):
+        if isinstance(branch, LoRALinear):
             stem, kernel = prefix + layouts.rename(name, layout), getattr(branch.layer, "kernel_size", ())
             tensors[f"{stem}.{down}.weight"] = branch.A.view(*branch.A.shape, *kernel)
             tensors[f"{stem}.{up}.weight"] = branch.scale * branch.B.view(*branch.B.shape, *kernel)

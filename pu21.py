@@ -79,3 +79,23 @@ ENCODINGS = {
     "pq": Encoding(pq_encode, pq_decode),
     "linear": Encoding(linear_encode, linear_decode),
 }
+
+
+def to_model(linear: Tensor, encoding: str = "pu21", white: float | None = None) -> Tensor:
+    """Sec. 3.1: the peak at 4000 cd/m2 (or else 1.0 at `white`), then PU21, then a network's range of [-1, 1]."""
+    nits = linear * white if white else scale_to_peak(linear)
+    return 2 * ENCODINGS[encoding].encode(nits) - 1
+
+
+def from_model(picture: Tensor, encoding: str = "pu21", white: float = 1.0) -> Tensor:
+    """From [-1, 1] to cd/m2, or to multiples of `white`. Scaling to the peak is not undone."""
+    return ENCODINGS[encoding].decode((picture + 1) / 2) / white
+
+
+def authors_scale(linear: Tensor, task: str) -> Tensor:
+    """A generated picture has no exposure of its own. These are the ones that the authors' scripts give it."""
+    if task == "raw":
+        return scale_to_peak(linear, 32)
+    nits = scale_to_peak(linear)
+    luminance = 0.2126 * nits[0] + 0.7152 * nits[1] + 0.0722 * nits[2]
+    return nits * 16 / max(16, float(luminance.quantile(0.995)))  # dimmed until 99.5% of it is under 16

@@ -11,15 +11,15 @@ Ultra HDR JPEG to share, and a preview of three exposures. The method itself is 
 
 import argparse
 import sys
-from dataclasses import asdict, fields, replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-import cli
+from x2hdr_lib.cli import console
 
 
 def parser() -> argparse.ArgumentParser:
-    p = cli.parser(__doc__)
+    p = console.parser(__doc__)
     many_files: dict[str, Any] = {"nargs": "+", "action": "extend", "type": Path, "metavar": "FILE"}
     add = p.add_mutually_exclusive_group().add_argument
     add("--raw", **many_files, help="camera RAW files, linear .exr or .hdr, or folders")
@@ -53,19 +53,18 @@ def parser() -> argparse.ArgumentParser:
 def run(args: argparse.Namespace) -> int:
     from tqdm import tqdm  # here, since torch takes a second to import and --help should not wait
 
-    import hdr_io
-    import jobs
-    import loader
-    import prompts
     import x2hdr
-    from picture_options import Options
+    from x2hdr_lib.cli import jobs
+    from x2hdr_lib.models import prompts
+    from x2hdr_lib.models.picture_options import Options
+    from x2hdr_lib.pictures import hdr_io
 
     # 1. Check all that is quick to check. A bad input is reported, and the others go on.
     task = "raw" if args.raw else "ldr" if args.ldr else "text"
     options = Options(**{field.name: getattr(args, field.name) for field in fields(Options)})
     lines = prompts.read(args.prompts) if args.prompts else [(args.prompt or "", {})]
     requests = [(prompt, replace(options, **its_own)) for prompt, its_own in lines]
-    failures, given = cli.Failures(), args.raw or args.ldr or []
+    failures, given = console.Failures(), args.raw or args.ldr or []
     sources = jobs.usable_inputs(given, task, failures.report) if given else [None]
     if not sources:
         return 1
@@ -73,7 +72,7 @@ def run(args: argparse.Namespace) -> int:
 
     # 2. Choose the model. Its networks load when they are first needed.
     choices = {name: getattr(args, name) for name in ("model", "weights", "lora", "vae", "device", "dtype")}
-    model = loader.load(task, **choices)
+    model = x2hdr.load(task, **choices)
     model.upcoming = [prompt for prompt, _ in requests]
     print(model, flush=True)
 
@@ -87,22 +86,17 @@ def run(args: argparse.Namespace) -> int:
             continue
         for number, (prompt, options) in enumerate(requests, 1):
             try:
-                if capture:
-                    linear = x2hdr.reconstruct(model, capture, prompt, options)
-                else:
-                    linear = x2hdr.text_to_hdr(model, prompt, **asdict(options))
+                result = model.run(capture, prompt, options)
             except (MemoryError, RuntimeError) as error:  # too large a picture; a model that cannot load ends the run
                 failures.report(source or prompt, error)
                 continue
-            if number == len(requests):
-                capture = None  # writing a large picture needs its memory
             name = source.stem if source else f"text_{number:03}"
             try:
-                for path in outputs.write(name, linear, model.header(prompt, options)):
+                for path in outputs.write(name, result.linear, result.header):
                     bar.write(f"{path}  ({hdr_io.WRITABLE[path.suffix.lower()]})")
             except Exception as error:
                 failures.report(source or name, error)
-            del linear
+            del result
             bar.update()
     bar.close()
     return 1 if failures.reasons else 0
@@ -113,7 +107,7 @@ def main(argv: list[str] | None = None) -> int:
     args = p.parse_args(argv)
     if not (args.raw or args.ldr or args.prompts or args.prompt is not None):
         p.error("give --raw, --ldr, --prompt or --prompts")
-    return cli.guard(run, args)
+    return console.guard(run, args)
 
 
 if __name__ == "__main__":

@@ -13,17 +13,17 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import cli
 from x2hdr_assets import ASSETS
+from x2hdr_lib.cli import console
 
 if TYPE_CHECKING:
-    from train_settings import Settings
+    from x2hdr_lib.training.train_settings import Settings
 
 TASKS = ["text", "raw", "ldr", "vae", "pretrain-vae", "pretrain", "noise"]
 
 
 def parser() -> argparse.ArgumentParser:
-    p, count, amount = cli.parser(__doc__), cli.positive(int), cli.positive(float)
+    p, count, amount = console.parser(__doc__), console.positive(int), console.positive(float)
     add = p.add_argument
     add("--task", choices=TASKS, help="(default: text)")
     add("--model", choices=["nano", "flux", "sd15", "pixel"], help="(default: nano)")
@@ -63,14 +63,9 @@ def parser() -> argparse.ArgumentParser:
 def run(args: argparse.Namespace) -> int:
     import torch  # here, since it takes a second to import and --help should not wait
 
-    import crops
-    import devices
-    import latent_recipes
-    import loader
-    import nano_recipes
-    import pixel_recipes
-    import train_settings
-    from trainer import Trainer
+    from x2hdr_lib.models import devices, loader
+    from x2hdr_lib.training import crops, latent_recipes, nano_recipes, pixel_recipes, second_paper, train_settings
+    from x2hdr_lib.training.trainer import Trainer
 
     # 1. Settle the run: the arguments given, over the defaults or the stopped run's own.
     given = {name: value for name, value in vars(args).items() if value is not None}
@@ -82,12 +77,12 @@ def run(args: argparse.Namespace) -> int:
         return 0
     if not resume:
         loader.refuse_slow_download(chosen.model, chosen.weights, args.device)
-    say = print if devices.process_number() == 0 else lambda *_, **__: None  # torchrun's other processes keep quiet
+    say = print if devices.rank() == 0 else lambda *_, **__: None  # torchrun's other processes keep quiet
     say(f"model {chosen.model}, task {chosen.task}, device {chosen.device}, {chosen.dtype}", flush=True)
 
     # 2. Choose the recipe.
     recipes = pixel_recipes.RECIPES if chosen.model == "pixel" else latent_recipes.RECIPES | nano_recipes.RECIPES
-    recipe = pixel_recipes.SecondPaper if chosen.objective == "ddpm" else recipes[chosen.task]
+    recipe = second_paper.SecondPaper if chosen.objective == "ddpm" else recipes[chosen.task]
 
     # 3. Train.
     with devices.process_group(torch.device(chosen.device)):
@@ -96,8 +91,8 @@ def run(args: argparse.Namespace) -> int:
 
     # 4. Say what to do next.
     if not trainer.finished:
-        say(f"saved at step {trainer.step}. To go on: {cli.command('train', '--resume', '--out', chosen.out)}")
-        return cli.INTERRUPTED
+        say(f"saved at step {trainer.step}. To go on: {console.command('train', '--resume', '--out', chosen.out)}")
+        return console.INTERRUPTED
     say(f"before: {trainer.preview_path(0)}\nafter:  {trainer.preview_path(trainer.step)}")
     say(f"losses: {trainer.folder / 'log.csv'}\ntry next: {next_command(chosen)}")
     return 0
@@ -109,20 +104,22 @@ def next_command(run: "Settings") -> str:
     raw, ldr = ["--raw", ASSETS / "example.dng"], ["--ldr", ASSETS / "example.jpg"]
     source = {"raw": raw, "noise": raw, "ldr": ldr}.get(run.task, text)
     if run.model == "pixel":
-        return cli.command("sample", *source, "--weights", run.out)
+        return console.command("sample", *source, "--weights", run.out)
     if run.task == "pretrain-vae":
-        return cli.command("train", "--task", "pretrain", "--weights", run.out, "--data", run.data)
+        return console.command("train", "--task", "pretrain", "--weights", run.out, "--data", run.data)
     if run.task == "pretrain":
-        return cli.command("sample", *source, "--model", "nano", "--weights", run.out, "--lora", "none")
+        return console.command("sample", *source, "--model", "nano", "--weights", run.out, "--lora", "none")
     if run.task == "vae":
         more = ["--weights", run.weights] if run.weights else []
         more += ["--lora", "YOUR_LORA"] if run.model == "sd15" or run.encoding != "pu21" else []
-        return cli.command("sample", *source, "--model", run.model, "--vae", Path(run.out, "vae.safetensors"), *more)
-    return cli.command("sample", *source, "--lora", Path(run.out, "lora.safetensors"))
+        return console.command(
+            "sample", *source, "--model", run.model, "--vae", Path(run.out, "vae.safetensors"), *more
+        )
+    return console.command("sample", *source, "--lora", Path(run.out, "lora.safetensors"))
 
 
 def main(argv: list[str] | None = None) -> int:
-    return cli.guard(run, parser().parse_args(argv))
+    return console.guard(run, parser().parse_args(argv))
 
 
 if __name__ == "__main__":

@@ -22,7 +22,12 @@ linear = pixels.astype(numpy.float32) / 65535
 OpenEXR.File({"compression": OpenEXR.ZIP_COMPRESSION}, {"RGB": linear.astype(numpy.float16)}).write(sys.argv[2])
 """
 MAKE_INPUTS = """
-import sys, pathlib, numpy, hdr_io, rgb, simulate
+import sys
+import pathlib
+import numpy
+from x2hdr_lib.pictures import hdr_io
+from x2hdr_lib.pictures import rgb
+from x2hdr_lib.training import simulate
 folder, scene = pathlib.Path(sys.argv[1]), hdr_io.read(pathlib.Path(sys.argv[2])).clamp(min=0)
 scene, rng = scene * simulate.exposure(scene, 0.05), numpy.random.default_rng(0)
 (folder / "small").mkdir()

@@ -13,14 +13,10 @@ import numpy as np
 import rawpy
 import torch
 
-import camera
-import capture_experiments
-import hdr_io
-import hdr_metrics
-import report
-import rgb
 import x2hdr
-from picture_options import Options
+from x2hdr_lib.evaluation import capture_experiments, hdr_metrics, report
+from x2hdr_lib.models.picture_options import Options
+from x2hdr_lib.pictures import camera, hdr_io, rgb
 
 GAIN = 8
 
@@ -45,7 +41,7 @@ def main() -> None:
         truth = GAIN * original.rec709()
         capture, rivals = camera.develop_open(brightened(path)), capture_experiments.libraw(brightened(path))
         best = max(rivals.values(), key=lambda picture: hdr_metrics.capture_psnr(picture, truth))
-        noisy, clean = (x2hdr.reconstruct(model, capture, "", Options(denoise=on)) for on in (False, True))
+        noisy, clean = (model.run(capture, "", Options(denoise=on)).linear for on in (False, True))
         small = [rgb.resize(x, [side // 8 for side in x.shape[1:]]) for x in (best, clean, truth)]
         pairs = (best, truth), (noisy, truth), (clean, truth), (small[0], small[2]), (small[1], small[2])
         scores = [f"{hdr_metrics.capture_psnr(*pair):.1f}" for pair in pairs]

@@ -9,15 +9,12 @@ import diffusers
 import torch
 import transformers
 
-import checkpoint
-import hdr_io
-import hdr_metrics
-import model_parts
-import rgb
-import tokenizer
 import vae
 import x2hdr
 from x2hdr_assets import ASSETS
+from x2hdr_lib.evaluation import hdr_metrics
+from x2hdr_lib.models import checkpoint, model_parts, tokenizer
+from x2hdr_lib.pictures import hdr_io, rgb
 
 VAE, T5 = "stabilityai/sd-vae-ft-mse", "google/flan-t5-small"
 

@@ -7,12 +7,10 @@ The reference is the same noise, solved in 200 steps.
 
 import torch
 
-import hdr_metrics
-import loader
-import report
-import rgb
 import x2hdr
-from picture_options import Options
+from x2hdr_lib.evaluation import hdr_metrics, report
+from x2hdr_lib.models.picture_options import Options
+from x2hdr_lib.pictures import rgb
 
 PROMPTS = (
     "a street at night",
@@ -28,11 +26,11 @@ TRIALS = (("euler", 30), ("euler", 15), ("multistep", 15), ("multistep", 12), ("
 @torch.no_grad()
 def main() -> None:
     model = x2hdr.load("text", "nano", dtype="float32")
-    assert isinstance(model, loader.LatentModel)
+    assert isinstance(model, x2hdr.LatentModel)
 
     def draw(solver: str, steps: int) -> list[torch.Tensor]:
         options = [Options(seed=seed, solver=solver, steps=steps) for seed in range(len(PROMPTS))]
-        return [x2hdr.draw(model, prompt, None, o) for prompt, o in zip(PROMPTS, options, strict=True)]
+        return [model.generate(prompt, None, o) for prompt, o in zip(PROMPTS, options, strict=True)]
 
     converged, scores = draw("multistep", 200), {}
     for solver, steps in TRIALS:

@@ -21,14 +21,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-import backbones
-import devices
 import diffusion
 import flux_model
-import layouts
 import lora
 import sd15_model
 import vae
+from x2hdr_lib.models import backbones, devices, layouts
 
 STEPS = 30  # work that is done once for a picture is shared out over this many steps
 CASES = ("text", "raw", "sd15", "vae", "train")

@@ -13,11 +13,11 @@ from pathlib import Path
 from PIL import Image
 
 import evaluate
-import hdr_io
-import report
 import sample
 import train
 from x2hdr_assets import ASSETS
+from x2hdr_lib.evaluation import report
+from x2hdr_lib.pictures import hdr_io
 
 DOCS = Path(__file__).resolve().parent
 

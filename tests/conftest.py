@@ -8,10 +8,9 @@ import numpy as np
 import pytest
 import torch
 
-import hdr_io
-import rgb
-import simulate
 from x2hdr_assets import ASSETS
+from x2hdr_lib.pictures import hdr_io, rgb
+from x2hdr_lib.training import simulate
 
 
 @pytest.fixture(autouse=True)

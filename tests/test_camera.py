@@ -8,13 +8,11 @@ import torch
 from conftest import save_dng
 from torch.testing import assert_close
 
-import brackets
-import camera
-import hdr_metrics
-import rgb
-import simulate
 import x2hdr
-from simulate import BLACK, CAMERAS, WHITE, Sensor
+from x2hdr_lib.evaluation import hdr_metrics
+from x2hdr_lib.pictures import brackets, camera, rgb
+from x2hdr_lib.training import simulate
+from x2hdr_lib.training.simulate import BLACK, CAMERAS, WHITE, Sensor
 
 BALANCE = (2.0, 1.0, 1.5)
 

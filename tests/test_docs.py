@@ -13,7 +13,7 @@ import pytest
 import evaluate
 import sample
 import train
-import train_settings
+from x2hdr_lib.training import train_settings
 
 ROOT = Path(train.__file__).parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

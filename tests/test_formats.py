@@ -13,9 +13,7 @@ import torch
 from PIL import Image, ImageOps, PngImagePlugin
 from torch.testing import assert_close
 
-import hdr_io
-import photo
-import rgb
+from x2hdr_lib.pictures import hdr_io, photo, rgb
 
 EXR = Path("a.exr")
 RAMP = np.linspace(0.1, 2, 24, dtype=np.float32).reshape(4, 6)

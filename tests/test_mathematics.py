@@ -7,10 +7,10 @@ import torch
 from torch.testing import assert_close
 
 import diffusion
-import ldr_diffusion
-import muon
 import pu21
-import rgb
+from x2hdr_lib.pictures import rgb
+from x2hdr_lib.restore import ldr_diffusion
+from x2hdr_lib.training import muon
 
 
 @pytest.mark.parametrize("name", pu21.ENCODINGS)

@@ -10,11 +10,10 @@ import torch
 from conftest import save_dng
 
 import evaluate
-import hdr_io
-import hdr_metrics
-import rgb
 import x2hdr
-from hdr_metrics import FIT_LOSSES, display
+from x2hdr_lib.evaluation import hdr_metrics
+from x2hdr_lib.evaluation.hdr_metrics import FIT_LOSSES, display
+from x2hdr_lib.pictures import hdr_io, rgb
 
 
 def pattern_pair():
@@ -106,9 +105,9 @@ def test_score_reports_what_it_cannot_score(scene, capsys):
     ],
 )
 def test_each_experiment_prints_a_table_and_draws_a_figure(scene, capsys, monkeypatch, command, row):
-    monkeypatch.setattr("latent_experiments.SAMPLES", 2)
-    monkeypatch.setattr("trainer.Trainer.validate", lambda self: 0.0)
-    monkeypatch.setattr("latent_recipes.LatentRecipe.preview", lambda self: torch.zeros(3, 1, 1))
+    monkeypatch.setattr("x2hdr_lib.evaluation.latent_experiments.SAMPLES", 2)
+    monkeypatch.setattr("x2hdr_lib.training.trainer.Trainer.validate", lambda self: 0.0)
+    monkeypatch.setattr("x2hdr_lib.training.latent_recipes.LatentRecipe.preview", lambda self: torch.zeros(3, 1, 1))
     hdr_io.write(Path("few/a.exr"), rgb.resize(scene, (64, 128)))
     save_dng("a.dng", rgb.resize(scene, (64, 128)))
     Path("pairs.jsonl").write_text('{"source": "a.dng", "target": "few/a.exr"}')

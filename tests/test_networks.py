@@ -5,14 +5,12 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-import backbones
-import devices
 import flux_model
 import layers
 import lora
-import model_parts
 import vae
 import x2hdr
+from x2hdr_lib.models import backbones, devices, model_parts
 
 CPU = torch.device("cpu"), torch.float32
 

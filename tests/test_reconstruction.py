@@ -8,17 +8,13 @@ import torch
 from conftest import save_dng
 from torch.testing import assert_close
 
-import camera
-import denoise
-import fuse
-import hdr_data
-import hdr_metrics
-import photo
-import rgb
-import simulate
 import x2hdr
-from picture_options import Options
-from simulate import Sensor
+from x2hdr_lib.evaluation import hdr_metrics
+from x2hdr_lib.models.picture_options import Options
+from x2hdr_lib.pictures import camera, photo, rgb
+from x2hdr_lib.restore import denoise, fuse
+from x2hdr_lib.training import hdr_data, simulate
+from x2hdr_lib.training.simulate import Sensor
 
 CEILING = torch.tensor([2.0, 1.0, 1.5]).view(3, 1, 1)
 
@@ -126,7 +122,7 @@ def test_a_clipped_lamp_beats_every_constant_gain(task):
     else:
         Path("a.jpg").write_bytes(simulate.jpeg_file(truth))
         capture = photo.read(Path("a.jpg"))
-    result, lamp = x2hdr.reconstruct(x2hdr.load(task), capture, "", Options()), truth >= 1
+    result, lamp = x2hdr.load(task).run(capture, "", Options()).linear, truth >= 1
     flat = max(
         hdr_metrics.pu21_psnr(torch.full_like(truth[lamp], 100 * gain), 100 * truth[lamp]) for gain in range(1, 16)
     )

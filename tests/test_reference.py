@@ -7,16 +7,11 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-import backbones
-import checkpoint
-import hdr_io
-import hdr_metrics
-import layouts
 import lora
-import model_parts
-import photo
 import sample
-import tokenizer
+from x2hdr_lib.evaluation import hdr_metrics
+from x2hdr_lib.models import backbones, checkpoint, layouts, model_parts, tokenizer
+from x2hdr_lib.pictures import hdr_io, photo
 
 CPU = torch.device("cpu"), torch.float32
 

@@ -11,11 +11,11 @@ import torch
 from conftest import save_dng
 from PIL import Image
 
-import hdr_io
-import loader
 import sample
 import x2hdr
 from x2hdr_assets import ASSETS
+from x2hdr_lib.models import loader
+from x2hdr_lib.pictures import hdr_io
 
 ROOT = Path(sample.__file__).parent
 NANO = ["--model", "nano", "--steps", "2"]

@@ -6,9 +6,8 @@ from pathlib import Path
 
 import pytest
 
-import hdr_data
-import prompts
-import tokenizer
+from x2hdr_lib.models import prompts, tokenizer
+from x2hdr_lib.training import hdr_data
 
 
 def random_texts(alphabet, count=200):

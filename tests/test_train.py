@@ -19,17 +19,13 @@ from test_networks import oracle_velocity
 from torch.testing import assert_close
 from torch.utils.data import default_collate
 
-import checkpoint
-import hdr_data
-import hdr_io
-import latent_recipes
-import layouts
 import sample
 import train
-import train_settings
-import trainer
 import x2hdr
-from backbones import Text
+from x2hdr_lib.models import checkpoint, layouts
+from x2hdr_lib.models.backbones import Text
+from x2hdr_lib.pictures import hdr_io
+from x2hdr_lib.training import hdr_data, latent_recipes, train_settings, trainer
 
 SMALL = ["--size=32", "--batch=4", "--crops=150", "--dtype=float32", "--device=cpu"]
 
@@ -289,6 +285,6 @@ def test_loss_and_gradients_match_diffusers_with_peft(text_run):
 def test_training_on_weights_that_are_fetched_layer_by_layer(scenes, monkeypatch, task):
     arguments = [f"--task={task}", *SMALL, f"--data={scenes}", "--steps=1", "--recompute"]
     assert train.main([*arguments, "--out=resident"]) == 0
-    monkeypatch.setattr("devices.room", lambda *_: 0)
+    monkeypatch.setattr("x2hdr_lib.models.devices.room", lambda *_: 0)
     assert train.main([*arguments, "--out=fetched"]) == 0
     assert_close(weights("fetched"), weights("resident"))

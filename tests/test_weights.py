@@ -13,12 +13,9 @@ from safetensors.torch import save_file
 from torch import nn
 from torch.testing import assert_close
 
-import backbones
-import checkpoint
-import layouts
 import lora
-import model_parts
 import x2hdr
+from x2hdr_lib.models import backbones, checkpoint, layouts, model_parts
 
 CPU = torch.device("cpu"), torch.float32
 TO_Q = "transformer.transformer_blocks.0.attn.to_q"
@@ -83,7 +80,7 @@ def test_any_set_of_layers_survives_writing_and_reading(request, kind, seed):
 @pytest.mark.parametrize("layer", [nn.Linear(96, 96), nn.Conv2d(96, 96, 1)])
 def test_merged_equals_side_branch(layer):
     update, x = lora.Update(torch.randn(4, 96), torch.randn(96, 4), scale=0.02), torch.randn(1, 96, 2, 96)
-    branch = lora.Branch(layer, update)(x)
+    branch = lora.LoRALinear(layer, update)(x)
     merged = lora.apply(nn.Sequential(layer), {"0": update}, torch.float32)
     assert merged[0] is layer
     assert_close(merged(x), branch)

@@ -1,0 +1,3 @@
+"""All that makes the paper a tool. Each folder imports only those before it: pictures, models, restore, training,
+evaluation, cli.
+"""

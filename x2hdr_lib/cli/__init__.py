@@ -1,0 +1,1 @@
+"""Parsers, batches and error lines."""

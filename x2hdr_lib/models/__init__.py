@@ -1,0 +1,1 @@
+"""Pretrained models: their parts, their files, and where they run."""

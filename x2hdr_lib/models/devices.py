@@ -1,0 +1,147 @@
+"""Where a network runs, and how one that is too large for the device runs anyway.
+
+Weights that do not fit stay in their memory-mapped file, and each is fetched for the moment that its layer needs it.
+The network itself knows nothing of this, and its results are exactly the same.
+"""
+
+import gc
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import NamedTuple, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+T = TypeVar("T")
+GB = 2**30
+
+
+def choose(device: str | None, dtype: str | None) -> tuple[torch.device, torch.dtype]:
+    """The best device, and bfloat16 where the hardware has it. Emulated, it is far slower than float32."""
+    present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    kinds = [kind for kind, available in present.items() if available]
+    kind, _, index = (device or kinds[0]).partition(":")
+    if kind not in kinds or (index and not (index.isdecimal() and int(index) < max(1, torch.cuda.device_count()))):
+        raise ValueError(f"there is no device {device} here: choose from {', '.join(kinds)}")
+    if dtype is None:
+        dtype = "bfloat16" if has_bfloat16(kind) else "float32"
+    if dtype not in ("float32", "bfloat16", "float16"):
+        raise ValueError(f"there is no dtype {dtype}: choose from float32, bfloat16, float16")
+    if kind == "cuda":  # or "float32" convolutions would keep only 10 bits
+        torch.backends.cudnn.allow_tf32 = dtype != "float32"
+    return torch.device(device or kind), getattr(torch, dtype)
+
+
+def has_bfloat16(kind: str) -> bool:
+    if kind == "cpu":
+        return any(torch.cpu.get_capabilities().get(feature) for feature in ("avx512_bf16", "amx_bf16"))
+    return kind == "mps" or torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+def name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
+    """Matrix products in `dtype` on float32 weights."""
+    return torch.autocast(device.type, dtype, enabled=dtype != torch.float32)
+
+
+class Workload(NamedTuple):
+    """What a network will be asked to do."""
+
+    pixels: int
+    training: bool = False
+
+    @property
+    def reserve(self) -> int:
+        """The bytes to leave free for activations and the VAE: an estimate, on the safe side."""
+        return (6 if self.training else 2) * GB + 7000 * self.pixels
+
+
+def room(device: torch.device, reserve: int = 0) -> int:
+    """The bytes that one network's weights may take, with `reserve` left free."""
+    if device.type == "cuda":
+        gc.collect()  # a text encoder that was let go may still hold its memory
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(device)[0] - reserve
+    if device.type == "mps":
+        return torch.mps.recommended_max_memory() // 2
+    return 4 * GB  # only copies count: weights used straight from their file can be paged in and out
+
+
+def can_copy(network: nn.Module, dtype: torch.dtype) -> bool:
+    """Whether it is small enough to hold a second set of its weights in the host's memory."""
+    return sum(p.numel() for p in network.parameters()) * dtype.itemsize <= room(torch.device("cpu"))
+
+
+class Offload(nn.Module):
+    """A parametrization: torch calls it whenever the weight is read, and drops the copy after its use."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.device, self.dtype = device, dtype
+
+    def forward(self, weight: Tensor) -> Tensor:
+        return weight.to(self.device, self.dtype)
+
+
+def place(network: nn.Module, device: torch.device, dtype: torch.dtype, reserve: int, leave: nn.Module | None) -> None:
+    """Move weights to the device while they fit. The rest, and all those of `leave`, are fetched at each use."""
+    free = room(device, reserve)
+    left_behind = set(leave.modules()) if leave else set()
+    for layer in list(network.modules()):
+        for key, weight in list(layer.named_parameters(recurse=False)):
+            size = weight.numel() * dtype.itemsize
+            order = torch.channels_last if weight.ndim == 4 else torch.contiguous_format  # as the activations have it
+            if (weight.device.type, weight.dtype) == (device.type, dtype) and weight.is_contiguous(memory_format=order):
+                continue
+            if size <= free and layer not in left_behind:
+                setattr(layer, key, nn.Parameter(weight.to(device, dtype, memory_format=order), requires_grad=False))
+                free -= size
+            else:
+                parametrize.register_parametrization(layer, key, Offload(device, dtype), unsafe=True)
+
+
+# Several processes. torchrun starts one for each GPU, and tells each its place through the environment.
+
+
+def world_size() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1))
+
+
+def rank() -> int:
+    return int(os.environ["RANK"]) if world_size() > 1 else 0
+
+
+def my_share(items: list[T]) -> list[T]:
+    return items[rank() :: world_size()]
+
+
+def for_this_process(device: torch.device) -> torch.device:
+    """Of several processes, each has a GPU of its own, or else they share the CPU."""
+    if world_size() == 1:
+        return device
+    return torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if device.type == "cuda" else "cpu")
+
+
+@contextmanager
+def process_group(device: torch.device) -> Iterator[None]:
+    """Inside it, the processes can exchange tensors. The long timeout lets one wait while another encodes data."""
+    if world_size() > 1:
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=2))
+    yield
+    if dist.is_initialized():
+        wait_for_all()
+        dist.destroy_process_group()
+
+
+def wait_for_all() -> None:
+    if dist.is_initialized():
+        dist.barrier()

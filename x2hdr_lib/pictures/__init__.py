@@ -1,0 +1,1 @@
+"""Colour, and picture files in and out. No network is imported here."""

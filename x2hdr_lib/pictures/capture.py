@@ -1,0 +1,59 @@
+"""A RAW file or a photo as linear values, with a mask of what clipped: what every model starts from."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from x2hdr_lib.pictures import rgb
+
+
+@dataclass
+class Capture:
+    """What a camera measured, upright and white-balanced, in its own RGB. 1.0 is sensor white, or a photo's white.
+
+    With a `balance` of (2.2, 1, 1.6), the `ceiling` is about (2.2, 1, 1.6) too, so red and blue can exceed 1.
+    The paper's models were trained at one fixed white balance, that for daylight; `daylight` leads to it from this one.
+    """
+
+    linear: Tensor  # (3, H, W)
+    clipped: Tensor  # (3, H, W): 0 where measured, 1 where only a lower bound, between at the edges
+    ceiling: Tensor = field(default_factory=lambda: torch.ones(3, 1, 1))  # where each channel clips
+    matrix: Tensor = field(default_factory=lambda: torch.eye(3))  # from this RGB to Rec.709
+    balance: Tensor = field(default_factory=lambda: torch.ones(3, 1, 1))  # the white-balance gains applied
+    daylight: Tensor | None = None  # (3, 1, 1) further gains
+    noise: tuple[float, float] | None = None  # the shot and read of denoise.py, before white balance
+    path: Path | None = None  # the file that it was read from
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.linear.shape[1], self.linear.shape[2]
+
+    @property
+    def white(self) -> float:
+        """The level at which the first channel clips."""
+        return float(self.ceiling.min())
+
+    def rec709(self) -> Tensor:
+        """All that was measured. Clipped lamps are magenta in it, since green stopped below red and blue."""
+        return rgb.transform(self.matrix, self.linear)
+
+    def plain(self, gains: Tensor | None = None) -> Tensor:
+        """Rec.709 as an ordinary developer gives it, with every channel cut where the first one clips."""
+        linear, ceiling = (self.linear, self.ceiling) if gains is None else (self.linear * gains, self.ceiling * gains)
+        return rgb.transform(self.matrix, linear.clamp(max=ceiling.min()))
+
+    def from_daylight(self, rec709: Tensor) -> Tensor:
+        """A picture at the daylight balance, as the paper's models draw it, to this capture's RGB and balance."""
+        linear = rgb.transform(self.matrix.inverse(), rec709)
+        return linear if self.daylight is None else linear / self.daylight
+
+    def shrunk(self, size: Sequence[int]) -> "Capture":
+        """At a model's working size, where `clipped` is the share of each pixel that clipped."""
+        clipped = torch.cat([rgb.resize(plane[None].float(), size) for plane in self.clipped])
+        return replace(self, linear=rgb.resize(self.linear, size), clipped=clipped.clamp(0, 1))
+
+    def window(self, rows: slice, columns: slice) -> "Capture":
+        return replace(self, linear=self.linear[:, rows, columns], clipped=self.clipped[:, rows, columns])

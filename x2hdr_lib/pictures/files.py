@@ -1,0 +1,68 @@
+"""Finding inputs, and writing outputs so that a crash or a full disk never leaves half a file.
+
+Renaming a file is atomic and writing one is not, so every output is written under another name first.
+"""
+
+import os
+import sys
+import tempfile
+import uuid
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from typing import IO
+
+MAX_PIXELS = 250_000_000  # above every camera; a header that claims more is refused before its pixels are read
+
+
+def check_size(height: int, width: int) -> None:
+    if height * width > MAX_PIXELS:
+        raise ValueError(f"{width}x{height} is over the limit of {MAX_PIXELS // 10**6} megapixels")
+
+
+def find(folder: Path, suffixes: Collection[str]) -> list[Path]:
+    """The visible files of a folder that end in one of these suffixes, in any letter case."""
+    return sorted(p for p in folder.iterdir() if p.suffix.lower() in suffixes and not p.name.startswith("."))
+
+
+def write(path: Path, data: bytes | bytearray | memoryview) -> None:
+    """The data go to a hidden file, which takes the name `path` only once it is whole and on the disk."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with open(partial, "wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(partial, path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def read_picture(path: Path) -> bytes:
+    if path.stat().st_size > 16 * MAX_PIXELS:
+        raise ValueError(f"the file is over the limit of {16 * MAX_PIXELS // 10**9} GB")
+    return path.read_bytes()
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text: save it as UTF-8") from error
+
+
+@contextmanager
+def muted() -> Iterator[IO[bytes]]:
+    """LibRaw and OpenEXR print their complaints past Python. They go to the file yielded, not to the user."""
+    sys.stderr.flush()
+    with tempfile.TemporaryFile() as log, redirect_stdout(None):
+        terminal = os.dup(2)
+        os.dup2(log.fileno(), 2)
+        try:
+            yield log
+        finally:
+            os.dup2(terminal, 2)
+            os.close(terminal)

@@ -1,0 +1,1 @@
+"""Data, run folders, and the recipes beside the one in train.py."""
