@@ -46,7 +46,9 @@ def parser() -> argparse.ArgumentParser:
     add("--seed", type=int, help="(default: 2026 for text, else 42)")
     add("--solver", choices=["euler", "multistep"], default="euler", help="multistep needs fewer steps; not for sd15")
     add("--no-fuse", dest="fuse", action="store_false", help="give the model's own small picture, as the paper does")
-    add("--no-denoise", dest="denoise", action="store_false", help="leave a RAW's noise alone")
+    add("--strength", type=float, default=1, help="0 to 2: scales the light that is added, in stops (default: 1)")
+    add("--denoise", type=float, default=1, help="0 to 1: how much of a RAW's noise to remove (default: 1)")
+    add("--no-denoise", dest="denoise", action="store_const", const=0, help="the same as --denoise 0")
     return p
 
 

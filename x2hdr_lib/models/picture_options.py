@@ -12,12 +12,14 @@ import diffusion
 from x2hdr_lib.pictures import rgb
 
 MAX_SIDE = 4096
-LIMITS = {
-    "width": (1, MAX_SIDE),
-    "height": (1, MAX_SIDE),
-    "steps": (1, 1000),
-    "guidance": (0, 100),
-    "seed": (0, 2**63),
+LIMITS = {  # each number's type, and its lowest and highest value
+    "width": (int, 1, MAX_SIDE),
+    "height": (int, 1, MAX_SIDE),
+    "steps": (int, 1, 1000),
+    "guidance": (float, 0, 100),
+    "seed": (int, 0, 2**63),
+    "strength": (float, 0, 2),
+    "denoise": (float, 0, 1),
 }
 
 
@@ -32,13 +34,19 @@ class Options:
     seed: int | None = None
     solver: str = "euler"
     fuse: bool = True  # keep the input's own pixels wherever they did not clip
-    denoise: bool = True  # remove a RAW's sensor noise
+    strength: float = 1  # scales the light that is added to a fused result, in stops
+    denoise: float = 1  # how much of a RAW's sensor noise to remove
 
     def __post_init__(self) -> None:
-        for name, (low, high) in LIMITS.items():
+        for name, (kind, low, high) in LIMITS.items():
             value = getattr(self, name)
-            if value is not None and not low <= value <= high:
+            if value is None:
+                continue
+            if not low <= value <= high:
                 raise ValueError(f"{name} must be from {low} to {high}, not {value}")
+            if kind is int and value != int(value):
+                raise ValueError(f"{name} must be a whole number, not {value}")
+            object.__setattr__(self, name, kind(value))  # torch takes no NumPy integer as a seed
         if self.solver not in diffusion.SOLVERS:
             raise ValueError(f"solver must be one of {', '.join(diffusion.SOLVERS)}")
 
