@@ -1,9 +1,11 @@
 """RAW development, noise estimation and bracket merging, on DNGs that the tests write."""
 
+import io
 from pathlib import Path
 
 import numpy as np
 import pytest
+import tifffile
 import torch
 from conftest import save_dng
 from torch.testing import assert_close
@@ -25,6 +27,13 @@ def counts(light, limit=1.0, pattern=simulate.RGGB):
 
 def dng(values, tags=None):
     return simulate.dng(values, CAMERAS[0], BALANCE, tags)
+
+
+def patched(data, name, value):
+    """With another value in a tag that tifffile sets itself."""
+    buffer = io.BytesIO(data)
+    tifffile.TiffFile(buffer).pages[0].tags[name].overwrite(value)
+    return buffer.getvalue()
 
 
 def grey_with_patch(level):
@@ -68,7 +77,7 @@ def test_picture_and_mask_are_upright(orientation):
     from PIL import Image, ImageOps
 
     light = grey_with_patch(8)
-    capture = camera.develop(dng(counts(light), {274: (3, [orientation])}))
+    capture = camera.develop(dng(counts(light), {"Orientation": (3, [orientation])}))
     expected = Image.fromarray(light > 1)
     expected.getexif()[274] = orientation
     lamp = torch.from_numpy(np.array(ImageOps.exif_transpose(expected)))
@@ -89,17 +98,23 @@ XTRANS = [
 @pytest.mark.parametrize("kind", ["xtrans", "linear", "monochrome", "no white balance"])
 def test_other_sensors(kind):
     light = np.kron(grey_with_patch(8), np.ones((6, 6)))
-    not_a_mosaic = {262: (3, [34892]), 33421: None, 33422: None}
     values, tags = {
-        "xtrans": (counts(light, pattern=XTRANS), {33421: (3, [6, 6]), 33422: (1, np.ravel(XTRANS))}),
+        "xtrans": (
+            counts(light, pattern=XTRANS),
+            {"CFARepeatPatternDim": (3, [6, 6]), "CFAPattern": (1, np.ravel(XTRANS))},
+        ),
         "linear": (
             np.dstack([counts(light, pattern=[[c]]) for c in range(3)]),
-            not_a_mosaic | {277: (3, [3]), 258: (3, [16] * 3)},
+            {},
         ),
-        "monochrome": (counts(light, pattern=[[1]]), not_a_mosaic | {50721: None, 50728: None}),
-        "no white balance": (counts(light), {50728: None}),
+        "monochrome": (
+            counts(light, pattern=[[1]]),
+            {"CFAPattern": None, "CFARepeatPatternDim": None, "ColorMatrix1": None, "AsShotNeutral": None},
+        ),
+        "no white balance": (counts(light), {"AsShotNeutral": None}),
     }[kind]
-    capture = camera.develop(dng(values, tags))
+    data = dng(values, tags)
+    capture = camera.develop(patched(data, "PhotometricInterpretation", 34892) if kind == "monochrome" else data)
     assert capture.linear.shape == (3, 576, 864)
     assert (capture.clipped[:, 100:200, 100:250] == 1).all() and not capture.clipped[:, 250:].any()
     grey = torch.full((3,), 0.18)
@@ -110,7 +125,7 @@ def test_other_sensors(kind):
 
 def test_jpeg_xl_and_cut_off_files_name_the_cause():
     with pytest.raises(ValueError, match="JPEG XL"):
-        camera.develop(dng(counts(grey_with_patch(1)), {259: (3, [52546])}))
+        camera.develop(patched(dng(counts(grey_with_patch(1))), "Compression", 52546))
     with pytest.raises(ValueError, match="damaged"):
         camera.develop(dng(counts(grey_with_patch(1)))[:5000])
 

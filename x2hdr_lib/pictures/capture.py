@@ -26,6 +26,7 @@ class Capture:
     daylight: Tensor | None = None  # (3, 1, 1) further gains
     noise: tuple[float, float] | None = None  # the shot and read of denoise.py, before white balance
     path: Path | None = None  # the file that it was read from
+    is_hdr: bool = False  # a gain map, PQ or HLG: the file holds its own highlights, and needs no model
 
     @property
     def size(self) -> tuple[int, int]:

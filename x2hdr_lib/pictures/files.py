@@ -12,6 +12,8 @@ from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import IO
 
+import filelock
+
 MAX_PIXELS = 250_000_000  # above every camera; a header that claims more is refused before its pixels are read
 
 
@@ -39,6 +41,21 @@ def write(path: Path, data: bytes | bytearray | memoryview) -> None:
         raise OSError(error.errno, error.strerror, str(path)) from error
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def lock(path: Path) -> Iterator[None]:
+    """Hold the lock file `path`, or raise BlockingIOError at once if another holds it.
+
+    The system frees the lock when its process ends, however that happens. The empty file may stay, and blocks nobody.
+    """
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        held = filelock.FileLock(path, thread_local=False).acquire(blocking=False)
+    except filelock.Timeout:
+        raise BlockingIOError(f"{path.parent} is in use by another run") from None
+    with held:
+        yield
 
 
 def read_picture(path: Path) -> bytes:

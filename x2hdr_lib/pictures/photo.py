@@ -69,7 +69,7 @@ def decode(image: Image.Image, data: bytes) -> Capture:
     if hdr := apply_gain_map(data, linear, matrix):
         (linear, matrix), clipped = hdr, torch.zeros_like(clipped)
     ceiling = linear.max().clamp(min=1).expand(3, 1, 1)
-    return Capture(camera.upright(linear, flip), camera.upright(clipped, flip), ceiling, matrix)
+    return Capture(camera.upright(linear, flip), camera.upright(clipped, flip), ceiling, matrix, is_hdr=bool(hdr))
 
 
 def pixels(image: Image.Image, data: bytes) -> np.ndarray:

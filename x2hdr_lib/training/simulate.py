@@ -6,7 +6,6 @@ does to light, in eight lines; a DNG is the open format for what it measured.
 """
 
 import io
-import struct
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,7 +13,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from x2hdr_lib.pictures import camera, rgb
+from x2hdr_lib.pictures import camera, dng_writer, rgb
+from x2hdr_lib.pictures.dng_writer import RGGB, SHORT, TEXT, Tags
 
 CAMERAS = np.array([  # XYZ to camera RGB, as published in DNG files
     [[0.6640, -0.1847, -0.0503], [-0.5238, 1.3010, 0.2474], [-0.0993, 0.1673, 0.6527]],  # Sony A7R III
@@ -22,7 +22,6 @@ CAMERAS = np.array([  # XYZ to camera RGB, as published in DNG files
     [[0.8813, -0.3210, -0.1036], [-0.4703, 1.2868, 0.2021], [-0.1054, 0.1940, 0.6129]],  # Nikon D500
 ])  # fmt: skip
 BLACK, WHITE = 512, 16383  # the raw values of no light and of too much, in 14 bits
-RGGB = ((0, 1), (1, 2))  # Bayer's mosaic: the colour that each pixel of a 2x2 cell measures
 
 
 @dataclass(frozen=True)
@@ -74,42 +73,11 @@ def raw_file(linear: Tensor, sensor: Sensor, rng: np.random.Generator) -> bytes:
     return dng(counts, CAMERAS[sensor.model], sensor.balance)
 
 
-def dng(counts: np.ndarray, matrix: np.ndarray, balance: tuple[float, ...], tags: dict | None = None) -> bytes:
-    """The smallest DNG: a TIFF of one uncompressed strip. `tags` maps numbers to (type, values), or to None to omit."""
-    pixels = counts.astype("<u2").tobytes()
-    byte, text, short, long, ratio, signed_ratio = 1, 2, 3, 4, 5, 10
-    entries = {
-        256: (long, [counts.shape[1]]),
-        257: (long, [counts.shape[0]]),
-        258: (short, [16]),  # bits a sample
-        259: (short, [1]),  # no compression
-        262: (short, [32803]),  # a colour filter array
-        271: (text, b"X2HDR\0"),
-        272: (text, b"Simulated sensor\0"),
-        273: (long, [8]),  # where the pixels start
-        277: (short, [1]),  # samples a pixel
-        279: (long, [len(pixels)]),
-        33421: (short, [2, 2]),
-        33422: (byte, np.ravel(RGGB)),
-        50706: (byte, [1, 4, 0, 0]),  # DNG version
-        50708: (text, b"Simulated sensor\0"),
-        50714: (short, [BLACK]),
-        50717: (short, [WHITE]),
-        50721: (signed_ratio, np.ravel(matrix)),
-        50728: (ratio, 1 / np.array(balance)),  # the raw colour of white
-        50778: (short, [21]),  # the matrix is for D65
-    } | (tags or {})
-    table, body = [], bytearray(pixels)
-    for number, (kind, values) in sorted(item for item in entries.items() if item[1]):
-        if kind in (ratio, signed_ratio):
-            data = np.array([(round(v * 1e6), 10**6) for v in values], "<i4").tobytes()
-        else:
-            data = np.array(list(values), {short: "<u2", long: "<u4"}.get(kind, "u1")).tobytes()
-        if len(data) > 4:  # too long for the table, which then holds its position
-            data, body = struct.pack("<I", 8 + len(body)), body + data + bytes(len(data) % 2)
-        table.append(struct.pack("<HHI4s", number, kind, len(values), data))
-    header = b"II*\0" + struct.pack("<I", 8 + len(body))  # little-endian, and where the table starts
-    return header + body + struct.pack("<H", len(table)) + b"".join(table) + bytes(4)
+def dng(counts: np.ndarray, matrix: np.ndarray, balance: tuple[float, ...], tags: Tags | None = None) -> bytes:
+    """A DNG of this sensor's raw values."""
+    sensor = {"Make": (TEXT, "X2HDR"), "Model": (TEXT, "Simulated sensor")}
+    levels = {"BlackLevel": (SHORT, BLACK), "WhiteLevel": (SHORT, WHITE)}
+    return dng_writer.encode(counts.astype(np.uint16), matrix, balance, {**sensor, **levels, **(tags or {})})
 
 
 def tone_curve(linear: Tensor, strength: float) -> Tensor:
