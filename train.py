@@ -19,7 +19,7 @@ from x2hdr_lib.cli import console
 if TYPE_CHECKING:
     from x2hdr_lib.training.train_settings import Settings
 
-TASKS = ["text", "raw", "ldr", "vae", "pretrain-vae", "pretrain", "noise"]
+TASKS = ["text", "raw", "ldr", "vae", "pretrain-vae", "pretrain", "noise", "mosaic"]
 
 
 def parser() -> argparse.ArgumentParser:
@@ -57,6 +57,8 @@ def parser() -> argparse.ArgumentParser:
     add("--refine", action="store_true", default=None, help="for raw and ldr: a second stage that minds small errors")
     add("--objective", choices=["flow", "ddpm"], help="for ldr: ddpm is the second paper's model (default: flow)")
     add("--losses", metavar="LIST", help="for ddpm: all (default), none, or multiscale,reconstruction,lpips,exposure")
+    add("--loss-weights", metavar="NAME=VALUE,...", help="for ddpm: other weights for those losses")
+    add("--photos", metavar="FOLDER", help="ordinary photographs to learn from beside the HDR scenes")
     return p
 
 
@@ -102,7 +104,7 @@ def next_command(run: "Settings") -> str:
     """A command that uses the run's result."""
     text = ["--prompt", "a street at night with lamps"]
     raw, ldr = ["--raw", ASSETS / "example.dng"], ["--ldr", ASSETS / "example.jpg"]
-    source = {"raw": raw, "noise": raw, "ldr": ldr}.get(run.task, text)
+    source = {"raw": raw, "noise": raw, "mosaic": raw, "ldr": ldr}.get(run.task, text)
     if run.model == "pixel":
         return console.command("sample", *source, "--weights", run.out)
     if run.task == "pretrain-vae":

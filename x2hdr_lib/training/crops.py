@@ -14,9 +14,8 @@ import torch
 from torch import Tensor
 
 import pu21
-from x2hdr_lib.evaluation import hdr_metrics
 from x2hdr_lib.models.condition import condition_picture
-from x2hdr_lib.pictures import brackets, camera, hdr_io, photo, rgb
+from x2hdr_lib.pictures import brackets, camera, hdr_io, photo, rgb, tonal_range
 from x2hdr_lib.pictures.capture import Capture
 from x2hdr_lib.training import hdr_data, simulate
 from x2hdr_lib.training.hdr_data import Scene
@@ -52,7 +51,7 @@ def views(linear: Tensor, settings: Settings, rng: np.random.Generator) -> Itera
         linear = rgb.shrunk(linear, hdr_data.pixels_for_views(settings.size))
     for _ in range(count):
         view = hdr_data.random_view(linear, settings.size, rng)
-        if settings.task == "pretrain" or hdr_metrics.dynamic_range(view) >= MIN_STOPS:
+        if settings.task == "pretrain" or tonal_range.dynamic_range(view) >= MIN_STOPS:
             yield view
 
 

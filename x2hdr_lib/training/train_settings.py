@@ -4,7 +4,7 @@ A run saves its settings with its state, so that resuming needs no arguments and
 """
 
 import json
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ STATE = "state.safetensors"  # the file in a run's folder from which it resumes
 
 @dataclass(frozen=True)
 class Settings:
-    """`python train.py --help` says what each is, except the weight decay, which only DEFAULTS sets."""
+    """`python train.py --help` says what each is, except the weight decay and the version."""
 
     task: str
     model: str
@@ -38,9 +38,12 @@ class Settings:
     recompute: bool = False
     objective: str = "flow"
     losses: str = "all"
+    loss_weights: str = ""
     refine: bool = False
+    photos: str | None = None
     device: str = "cpu"
     dtype: str = "float32"
+    version: int = 2  # of the recipes: a stored run goes on under the one that it began with
 
 
 NANO = {"size": 64, "steps": 1000, "batch": 16, "lr": 2e-3, "crops": 1000}
@@ -63,6 +66,7 @@ DEFAULTS: dict[tuple[str, str], dict[str, Any]] = {  # flux and sd15 are after S
     ("pixel", "raw"): {"size": 128, "steps": 8000, "batch": 16, "lr": 2e-3, "weight_decay": 0.1},
     ("pixel", "ldr"): {"size": 128, "steps": 2500, "batch": 16, "lr": 1e-3, "weight_decay": 0.1},
     ("pixel", "noise"): {"size": 128, "steps": 6000, "batch": 8, "lr": 1.5e-3},
+    ("pixel", "mosaic"): {"size": 128, "steps": 6000, "batch": 8, "lr": 1.5e-3},
 }
 FREE_ON_RESUME = {"steps", "out", "device", "accumulate", "save_every", "recompute"}
 
@@ -71,7 +75,7 @@ def choose(given: dict[str, Any], resume: bool = False) -> Settings:
     """The settings given, over those of the stopped run or else the defaults."""
     model, task = given.get("model", "nano"), given.get("task", "text")
     given = {"out": f"runs/{model}-{task}"} | given
-    for name in ("data", "captions", "weights"):  # in full, so that the run can resume from another folder
+    for name in ("data", "captions", "weights", "photos"):  # in full, so that the run can resume from another folder
         if name in given and Path(given[name]).exists():
             given[name] = str(Path(given[name]).resolve())
     chosen = (of_stopped_run(given) if resume else defaults(model, task)) | given
@@ -97,7 +101,7 @@ def of_stopped_run(given: dict[str, Any]) -> dict[str, Any]:
     out = given["out"]
     if not Path(out, STATE).is_file():
         raise ValueError(f"{out} holds no run to resume: start one without --resume")
-    saved = json.loads(checkpoint.read(Path(out, STATE))[1]["settings"])
+    saved = asdict(Settings(**{"version": 1} | json.loads(checkpoint.read(Path(out, STATE))[1]["settings"])))
     for name in given.keys() - FREE_ON_RESUME:
         if given[name] != saved[name]:
             raise ValueError(f"the run in {out} has --{name} {saved[name]}, and cannot go on with {given[name]}")
@@ -114,12 +118,14 @@ def check(settings: Settings, given: set[str]) -> None:
         "encoding": is_lora or task == "vae",
         "weights": task != "pretrain-vae",
         "objective": pixel,
-        "refine": pixel and task != "noise",
+        "refine": pixel and task in ("raw", "ldr"),
+        "photos": pixel,
         "losses": settings.objective == "ddpm",
+        "loss_weights": settings.objective == "ddpm",
     }
     if ignored := [name for name in applies if name in given and not applies[name]]:
         run = f"model {model}, task {task}" + (f", objective {settings.objective}" if pixel else "")
-        raise ValueError(f"--{ignored[0]} does not apply to {run}")
+        raise ValueError(f"--{ignored[0].replace('_', '-')} does not apply to {run}")
     batch, processes, passes = settings.batch, devices.world_size(), settings.accumulate
     if batch % (processes * passes):
         raise ValueError(f"--batch {batch} must be a multiple of {processes} processes times --accumulate {passes}")
