@@ -9,6 +9,7 @@ import io
 import re
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import imagecodecs
 import numpy as np
@@ -30,14 +31,18 @@ HALF_MAX = 65504.0
 ULTRA_HDR_MAX = 10000 / 203  # the format ends at 10,000 cd/m2, and puts white at 203
 
 
+def use_all_cores() -> None:
+    """OpenEXR's thread count belongs to the whole process, so only a command's main may call this."""
+    OpenEXR.set_global_thread_count(torch.get_num_threads())
+
+
 def read(path: Path) -> Tensor:
     content = files.read_picture(path)
     if not content.startswith((EXR_MAGIC, RADIANCE_MAGIC)):
         raise ValueError("not an EXR or Radiance file")
     try:
-        with files.muted():
-            linear, primaries = read_radiance(content) if content.startswith(RADIANCE_MAGIC) else read_exr(content)
-    except RuntimeError as error:
+        linear, primaries = read_radiance(content) if content.startswith(RADIANCE_MAGIC) else read_exr(content)
+    except (RuntimeError, TypeError, LookupError, ArithmeticError, UnicodeError) as error:  # a header can hold anything
         raise ValueError("damaged or cut off") from error
     if not linear.sum().isfinite():  # Inf is too bright to store, so it becomes the brightest value that was stored
         brightest = float(linear.nan_to_num(nan=0, posinf=0, neginf=0).max())
@@ -122,7 +127,7 @@ def read_radiance(content: bytes) -> tuple[Tensor, tuple[float, ...]]:
 def attribute(path: Path, name: str) -> str | None:
     """One text attribute of an EXR's header, or None if there is no such file or attribute."""
     try:
-        with open(path, "rb") as stream, files.muted():
+        with open(path, "rb") as stream:
             return OpenEXR.File(stream, header_only=True).header().get(name)
     except (OSError, RuntimeError):
         return None
@@ -132,7 +137,7 @@ def write(path: Path, linear: Tensor, header: Mapping[str, str] | None = None) -
     """The suffix chooses the format. `header` goes into an EXR as text attributes."""
     linear, suffix = linear.detach().float().cpu(), path.suffix.lower()
     if suffix == ".exr":
-        write_exr(path, linear, header or {})
+        files.write(path, encode_exr(linear, header or {}))
     elif suffix == ".hdr":
         files.write(path, imagecodecs.rgbe_encode(linear.clamp(min=0).permute(1, 2, 0).contiguous().numpy()))
     elif suffix in (".jpg", ".jpeg"):
@@ -143,16 +148,15 @@ def write(path: Path, linear: Tensor, header: Mapping[str, str] | None = None) -
         raise ValueError(f"cannot write {suffix!r}: use .exr, .hdr, .jpg or .png")
 
 
-def write_exr(path: Path, linear: Tensor, header: Mapping[str, str]) -> None:
+def encode_exr(linear: Tensor, header: Mapping[str, Any]) -> bytes:
     """Half floats, which are finer than any sensor's noise, unless the values lie outside their range."""
     low, high = linear.aminmax()
     fits_half = 2**-6 <= max(-float(low), float(high)) <= HALF_MAX
     planes = (linear.half() if fits_half else linear).contiguous().numpy()
     attributes = {"compression": OpenEXR.PIZ_COMPRESSION, "chromaticities": rgb.REC709, **header}
-    OpenEXR.set_global_thread_count(torch.get_num_threads())
     buffer = io.BytesIO()
     OpenEXR.File(attributes, dict(zip("RGB", planes, strict=True))).write(buffer)
-    files.write(path, buffer.getbuffer())
+    return buffer.getvalue()
 
 
 def ultra_hdr(linear: Tensor) -> bytes:
