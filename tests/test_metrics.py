@@ -9,8 +9,8 @@ import pytest
 import torch
 from conftest import save_dng
 
-import evaluate
 import x2hdr
+from x2hdr_lib.cli import evaluate
 from x2hdr_lib.evaluation import hdr_metrics
 from x2hdr_lib.evaluation.hdr_metrics import FIT_LOSSES, display
 from x2hdr_lib.pictures import hdr_io, rgb
@@ -55,8 +55,8 @@ def test_ssim_has_scikit_images_value():
 def test_lpips_and_dists_have_their_authors_values():
     """From lpips 0.1.4 and DISTS-pytorch 0.1."""
     a, b = (x[None] for x in pattern_pair())
-    assert float(hdr_metrics.judge().lpips(2 * a - 1, 2 * b - 1)) == pytest.approx(0.322225, abs=1e-5)
-    assert float(hdr_metrics.judge().dists(a, b)) == pytest.approx(0.344266, abs=1e-5)
+    assert float(hdr_metrics.perceptual().lpips(2 * a - 1, 2 * b - 1)) == pytest.approx(0.322225, abs=1e-5)
+    assert float(hdr_metrics.perceptual().dists(a, b)) == pytest.approx(0.344266, abs=1e-5)
 
 
 @pytest.mark.parametrize("metric", ["q_psnr", "q_ssim", "q_lpips"])

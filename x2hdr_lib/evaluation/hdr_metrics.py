@@ -110,7 +110,7 @@ def best_exposure(metric: str, test: Tensor, shown: Tensor) -> float:
     return minimise(lambda k: float(FIT_LOSSES[metric](display(test, k), shown)), start)
 
 
-judge = cache(Perceptual)
+perceptual = cache(Perceptual)  # loads VGG-16 once
 
 
 def compare(metric: str, test: Tensor, shown: Tensor, weight: Tensor) -> Tensor:
@@ -124,9 +124,9 @@ def compare(metric: str, test: Tensor, shown: Tensor, weight: Tensor) -> Tensor:
         raise ValueError(f"{metric} needs 16 pixels a side")
     mask = (weight > 0).float()[None]
     if metric == "q_dists":
-        return judge().dists(test * mask, shown * mask)
+        return perceptual().dists(test * mask, shown * mask)
     # The authors hand LPIPS values in [0, 1] where it expects [-1, 1]. So do we, to get their numbers.
-    return judge().lpips(test * mask, shown * mask, mask)
+    return perceptual().lpips(test * mask, shown * mask, mask)
 
 
 def q_star(metric: str, linear: Tensor, reference: Tensor) -> float:

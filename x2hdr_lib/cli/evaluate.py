@@ -1,0 +1,147 @@
+"""Score HDR pictures as the paper does, and re-run its experiments. Each experiment prints a table and draws a figure.
+
+With no --scenes, an experiment runs on the starter scenes. The shipped models were trained on most of those, so give
+pictures of your own for a fair score.
+
+    python evaluate.py score x2hdr_assets/starter
+    python evaluate.py vae --model nano --size 64
+    python evaluate.py captures --captures overexposed
+"""
+
+import argparse
+import json
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from x2hdr_assets import ASSETS
+from x2hdr_lib.cli import console
+
+METRICS = ("stops", "pu21_psnr", "capture_psnr", "q_psnr", "q_ssim", "q_lpips", "q_dists", "jod")
+CAPTURES = ("overexposed", "noisy", "clean", "photo")
+SHARED: dict[str, dict[str, Any]] = {  # options that several experiments have
+    "--scenes": {"type": Path, "default": ASSETS / "starter", "help": "HDR pictures to test on (default: starter)"},
+    "--data": {"type": Path, "default": ASSETS / "starter", "help": "HDR pictures to learn from (default: starter)"},
+    "--width": {"type": int, "help": "as for sample.py"},
+    "--steps": {"type": int, "help": "as for sample.py"},
+}
+
+
+def some_of(choices: tuple[str, ...], default: str = "%(default)s") -> dict[str, Any]:
+    """An option whose value is a list with commas."""
+
+    def parse(text: str) -> list[str]:
+        if not set(text.split(",")) <= set(choices):
+            raise argparse.ArgumentTypeError(f"choose from {','.join(choices)}")
+        return text.split(",")
+
+    return {"type": parse, "metavar": "LIST", "help": f"any of {','.join(choices)} (default: {default})"}
+
+
+def parser() -> argparse.ArgumentParser:
+    p = console.parser(__doc__)
+    commands = p.add_subparsers(dest="command", required=True)
+    add = commands.add_parser("score", help="metrics of files or folders").add_argument
+    add("images", nargs="+", type=Path, metavar="IMAGE", help=".exr or .hdr files, or folders")
+    add("--reference", type=Path, metavar="PATH", help="the true picture, or a folder of them with the same names")
+    add("--metrics", **some_of(METRICS, "stops; with --reference, also pu21_psnr, q_psnr and q_ssim"))
+    add("--json", action="store_true", help="print JSON in place of a table")
+
+    def experiment(name: str, summary: str, metrics: str | None, *shared: str) -> Callable[..., argparse.Action]:
+        add = commands.add_parser(name, help=summary, description=summary).add_argument
+        add("--figure", type=Path, default=f"out/{name}.png", help="a PNG (default: %(default)s)")
+        if metrics:
+            add("--metrics", default=metrics, **some_of(METRICS))
+        for option in shared:
+            add(option, **SHARED.get(option, {"help": "as for sample.py"}))
+        return add
+
+    model, ordinary = ("--model", "--weights", "--lora", "--device"), "pu21_psnr,q_psnr,q_ssim"
+
+    summary = "Table 1, Fig. 2 and Sec. D.4: the VAE's round trip"
+    add = experiment("vae", summary, ordinary, "--scenes", "--weights", "--vae", "--device")
+    add("--model", choices=["flux", "sd15", "nano"], default="sd15", help="(default: sd15, whose VAE is 335 MB)")
+    add("--size", type=console.positive(int), default=256, help="the side of each view (default: %(default)s)")
+
+    summary = "Table 3: a model beside the untouched input and LibRaw"
+    add = experiment("captures", summary, "capture_psnr", "--scenes", *model, "--width", "--steps")
+    add("--captures", default=",".join(CAPTURES), **some_of(CAPTURES))
+    add("--pairs", type=Path, metavar="FILE", help="real pairs in a .jsonl file, in place of simulated captures")
+    add("--no-fuse", dest="fuse", action="store_false", help="score the model's own picture, enlarged")
+
+    experiment("gradients", "Sec. D.6: clipped, noisy radial gradients", "capture_psnr", *model)
+
+    summary = "Table 4 and Fig. 4 on nano, training the LoRAs first"
+    add = experiment("encodings", summary, ordinary, "--scenes", "--data")
+    add("--runs", type=Path, default="runs/encodings", help="where the LoRAs are kept (default: %(default)s)")
+    add("--steps", type=console.positive(int), default=400, help="for each LoRA (default: %(default)s)")
+
+    add = experiment("range", "Fig. 4: nano's samples with and without a text LoRA, beside the data", None, "--data")
+    add("--lora", help="(default: the shipped one)")
+    return p
+
+
+def score(args: argparse.Namespace) -> int:
+    from x2hdr_lib.evaluation import hdr_metrics, report
+    from x2hdr_lib.pictures import files, hdr_io
+
+    def pictures_in(path: Path) -> list[Path]:
+        return files.find(path, hdr_io.SUFFIXES) if path.is_dir() else [path]
+
+    paths = [path for item in args.images for path in pictures_in(item)]
+    if not paths:
+        raise ValueError("no .exr or .hdr picture was found")
+    metrics = args.metrics or (["stops", "pu21_psnr", "q_psnr", "q_ssim"] if args.reference else ["stops"])
+    references = {path.stem: path for path in pictures_in(args.reference)} if args.reference else {}
+
+    def reference_for(path: Path) -> Path:
+        if args.reference.is_dir() and path.stem not in references:
+            raise ValueError(f"{args.reference} has no picture named {path.stem}")
+        return references.get(path.stem, args.reference)
+
+    scores, failures = {}, console.Failures()
+    for path in paths:
+        try:
+            reference = hdr_io.read(reference_for(path)) if args.reference else None
+            linear = hdr_io.read(path)
+            values = {metric: hdr_metrics.score(metric, linear, reference) for metric in metrics}
+            if not all(map(math.isfinite, values.values())):
+                raise ValueError("a score is not finite")
+            scores[str(path)] = values
+        except Exception as error:
+            failures.report(path, error)
+
+    mean = {metric: sum(values[metric] for values in scores.values()) / len(scores) for metric in metrics if scores}
+    if args.json:
+        print(json.dumps({"mean": mean, "images": scores, "errors": failures.reasons}, indent=2))
+    elif scores:
+        scores[f"mean of {len(scores)} out of {len(paths)}"] = mean
+        rows = [[name, *(f"{value:.3f}" for value in values.values())] for name, values in scores.items()]
+        report.table(["picture", *metrics], rows)
+    return 1 if failures.reasons else 0
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.command == "score":
+        return score(args)
+    from x2hdr_lib.evaluation import (
+        capture_experiments,  # here, so that --help answers at once
+        latent_experiments,
+    )
+    from x2hdr_lib.pictures import hdr_io
+
+    experiments = {
+        "vae": latent_experiments.round_trip,
+        "range": latent_experiments.text_range,
+        "encodings": latent_experiments.encodings,
+        "captures": capture_experiments.captures,
+        "gradients": capture_experiments.gradients,
+    }
+    hdr_io.write_png(args.figure, experiments[args.command](args))
+    print(f"{args.figure}  (the figure)")
+    return 0
+
+
+def main(argv: list[str] | None = None) -> int:
+    return console.guard(run, parser().parse_args(argv))
