@@ -5,7 +5,7 @@ losses train it. The paper leaves open the constants below, the layer sizes and 
 ours. Its first three equations are in diffusion.py.
 """
 
-from collections.abc import Collection
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -13,23 +13,29 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import diffusion
+import pu21
 from layers import sinusoids
-from x2hdr_lib.models.perceptual import Perceptual
 from x2hdr_lib.models.picture_options import Options
 from x2hdr_lib.pictures import rgb
 from x2hdr_lib.pictures.capture import Capture
-from x2hdr_lib.restore import highlights, pixel_model
+from x2hdr_lib.restore import pixel_model
 
-ZETA = 0.01  # the weight of the exposure loss
+WEIGHTS = {"multiscale": 1.0, "reconstruction": 1.0, "lpips": 1.0, "exposure": 0.01}  # the last is the paper's zeta
 DROP_RATE = 0.1  # how often training hides the photo, so that guidance has something to compare with
-GUIDANCE, STEPS = 1.0, 30
-LOSSES = ("multiscale", "reconstruction", "lpips", "exposure")
+GUIDANCE = 1.0
+STEPS = 30
+Distance = Callable[[Tensor, Tensor], Tensor]  # two batches of pictures to (B,)
 
 
 def multiscale_loss(predicted: Tensor, noise: Tensor) -> Tensor:
-    """Dalal Eq. 4: the loss at four sizes, each weighed by 1 / size, so that fine detail does not drown the layout."""
-    losses = [downsampled_loss(predicted, noise, factor) / (noise.shape[-1] // factor) for factor in (1, 2, 4, 8)]
-    return torch.stack(losses).sum()
+    """Dalal Eq. 4: the loss at four sizes, each weighed by 1 / size, so that fine detail does not drown the layout.
+
+    As printed it is 2 / size times the plain loss, and the other terms swamp it. We scale it to equal the plain loss
+    on an error that is white noise, of which shrinking keeps 1 / factor^2.
+    """
+    factors = (1, 2, 4, 8)
+    losses = [factor * downsampled_loss(predicted, noise, factor) for factor in factors]
+    return torch.stack(losses).sum() / sum(1 / factor for factor in factors)
 
 
 def downsampled_loss(predicted: Tensor, noise: Tensor, factor: int) -> Tensor:
@@ -42,24 +48,25 @@ def reconstruction_loss(decoded: Tensor, ldr: Tensor) -> Tensor:
     return F.mse_loss(decoded, ldr)
 
 
-def perceptual_loss(judge: Perceptual, predicted_noisy: Tensor, noisy: Tensor) -> Tensor:
+def perceptual_loss(lpips: Distance, predicted_noisy: Tensor, noisy: Tensor) -> Tensor:
     """Dalal Sec. 3.3: LPIPS between the noisy picture and the one that the predicted noise would have made."""
-    return judge.lpips(predicted_noisy, noisy).mean()
+    return lpips(predicted_noisy, noisy).mean()
 
 
-def exposure_loss(hdr: Tensor, ldr: Tensor) -> Tensor:
-    """Dalal Eq. 7: -zeta |level(hdr) - level(ldr)|, where level(x) = sum(x) / sum(max(x, 1)).
+def exposure_loss(hdr: Tensor, ldr: Tensor, alpha_bar: Tensor) -> Tensor:
+    """Dalal Eq. 7: -|level(hdr) - level(ldr)|, where level(x) = sum(x) / sum(max(x, 1)), which in [0, 1] is the mean.
 
-    On values in [0, 1] a level is just the mean, so this rewards any change of brightness, right or wrong.
+    It rewards any change of brightness, so both pictures must be in one encoding. We weigh it by alpha_bar: the loss on
+    the noise hardly constrains the picture where alpha_bar is small, and this term would push it away unopposed.
     """
     hdr_level, ldr_level = (x.sum((1, 2, 3)) / x.clamp(min=1).sum((1, 2, 3)) for x in (hdr, ldr))
-    return -ZETA * (hdr_level - ldr_level).abs().mean()
+    return -(alpha_bar * (hdr_level - ldr_level).abs()).mean()
 
 
 @dataclass(frozen=True)
 class Config:
     size: int  # the side of the training pictures, which sets the schedule's shift
-    widths: tuple[int, ...] = pixel_model.HIGHLIGHTS.widths
+    widths: tuple[int, ...] = (32, 64, 96, 128, 128)
     latent: int = 8
 
 
@@ -88,30 +95,36 @@ class DDPM(nn.Module):
 
     def loss(
         self,
-        x0: Tensor,
+        hdr: Tensor,
         ldr: Tensor,
         noise: Tensor,
         t: Tensor,
         keep: Tensor,
-        losses: Collection[str],
-        judge: Perceptual | None,
+        weights: Mapping[str, float],
+        lpips: Distance | None,
     ) -> Tensor:
-        """Dalal Eq. 8: the sum of the four losses, or of those named in `losses`.
+        """Dalal Eq. 8: the weighted sum of the losses in `weights`. Without the multiscale one, DDPM's own stands in.
 
-        `x0` is PU21 in [-1, 1], `ldr` is sRGB in [0, 1], and `keep` is 0 for each picture whose photo is hidden.
+        `hdr` is linear with white at 1, `ldr` is sRGB in [0, 1], and `keep` is 0 where the photo is to be hidden.
         """
+        x0 = pu21.to_model(hdr, white=pu21.WHITE_NITS)
         alpha_bar = diffusion.shifted_cosine_schedule(t, self.config.size)
-        z, latent = diffusion.add_noise(x0, noise, alpha_bar), self.encoder(2 * ldr - 1)
+        z = diffusion.add_noise(x0, noise, alpha_bar)
+        latent = self.encoder(2 * ldr - 1)  # (B, latent, H / 2, W / 2)
         predicted = self.predict_noise(z, t, latent * diffusion.per_picture(keep))
 
-        total = multiscale_loss(predicted, noise) if "multiscale" in losses else F.mse_loss(predicted, noise)
-        if "reconstruction" in losses:
-            total = total + reconstruction_loss(self.decoder(latent).float(), ldr)
-        if "lpips" in losses and judge:
-            total = total + perceptual_loss(judge, diffusion.add_noise(x0, predicted, alpha_bar), z)
-        if "exposure" in losses:
-            hdr = diffusion.remove_noise(z, predicted, alpha_bar)
-            total = total + exposure_loss(rgb.from_signed(hdr), ldr)
+        if "multiscale" in weights:
+            total = weights["multiscale"] * multiscale_loss(predicted, noise)
+        else:
+            total = F.mse_loss(predicted, noise)
+        if "reconstruction" in weights:
+            total = total + weights["reconstruction"] * reconstruction_loss(self.decoder(latent).float(), ldr)
+        if lpips:
+            total = total + weights["lpips"] * perceptual_loss(lpips, diffusion.add_noise(x0, predicted, alpha_bar), z)
+        if "exposure" in weights:
+            estimate = rgb.from_signed(diffusion.remove_noise(z, predicted, alpha_bar))  # PU21, in [0, 1]
+            photo = pu21.encode(rgb.from_srgb(ldr) * pu21.WHITE_NITS)
+            total = total + weights["exposure"] * exposure_loss(estimate, photo, alpha_bar)
         return total
 
     def reconstruct(self, small: Capture, task: str, options: Options) -> Tensor:
@@ -132,4 +145,4 @@ class DDPM(nn.Module):
         alpha_bars = diffusion.shifted_cosine_schedule(times, self.config.size).tolist()
         noise = torch.randn(ldr.shape, generator=generator).to(device)
         code = diffusion.ddim(guided, noise, times[:-1].tolist(), alpha_bars, generator)
-        return highlights.decode(code[0, :, :height, :width]).cpu()
+        return pu21.from_model(code[0, :, :height, :width], white=pu21.WHITE_NITS).cpu()

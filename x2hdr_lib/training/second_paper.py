@@ -1,36 +1,97 @@
-"""The second paper's training (Dalal Sec. 4)."""
+"""The second paper's training (Dalal Sec. 4): pairs of a photo and its HDR picture, for the DDPM of ldr_diffusion.py.
+
+Where the data name a real photo of a scene, that is used. Otherwise a view of the scene is overexposed and saved as a
+JPEG. In both, the photo's white is 1.0 in the HDR picture.
+"""
+
+from functools import lru_cache
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from x2hdr_lib.models.perceptual import Perceptual
-from x2hdr_lib.pictures import rgb
-from x2hdr_lib.restore import highlights, ldr_diffusion
-from x2hdr_lib.training.pixel_recipes import Highlights
+from x2hdr_lib.models.picture_options import Options
+from x2hdr_lib.pictures import photo, rgb
+from x2hdr_lib.restore import ldr_diffusion
+from x2hdr_lib.training import hdr_data, simulate
+from x2hdr_lib.training.pixel_recipes import PixelRecipe
 from x2hdr_lib.training.recipe import Batch
 from x2hdr_lib.training.train_settings import Settings
 
 
-class SecondPaper(Highlights):
-    """The same photos, for the DDPM of ldr_diffusion.py."""
+def loss_weights(losses: str, changes: str) -> dict[str, float]:
+    """The weight of each loss in use, from `--losses a,b` and `--loss-weights a=2,b=0.5`."""
+    known = ldr_diffusion.WEIGHTS
+    names = {"all": list(known), "none": []}.get(losses, losses.split(","))
+    if not set(names) <= set(known):
+        raise ValueError(f"--losses takes all, none, or some of {','.join(known)}")
+    weights = {name: known[name] for name in names}
+    for change in changes.split(",") if changes else []:
+        name, _, value = change.partition("=")
+        try:
+            weights[name] = float(value)
+        except ValueError:
+            weights[name] = -1
+        if name not in names or not 0 < weights[name] < float("inf"):
+            raise ValueError(f"--loss-weights takes NAME=NUMBER, for one of --losses and above 0, not {change}")
+    return weights
 
+
+class SecondPaper(PixelRecipe):
     validation_size = 64
 
     def __init__(self, settings: Settings) -> None:
-        named = {"all": ldr_diffusion.LOSSES, "none": ()}
-        losses = set(named.get(settings.losses, settings.losses.split(",")))
-        if settings.task != "ldr" or not losses <= set(ldr_diffusion.LOSSES):
-            raise ValueError(f"--objective ddpm needs --task ldr, and --losses from {','.join(ldr_diffusion.LOSSES)}")
+        if settings.task != "ldr":
+            raise ValueError("--objective ddpm needs --task ldr")
+        weights = loss_weights(settings.losses, settings.loss_weights)
         super().__init__(settings, ldr_diffusion.DDPM(ldr_diffusion.Config(settings.size)))
-        self.losses = losses
-        self.judge = Perceptual(settings.device) if "lpips" in losses else None
+        self.weights = weights
+        self.lpips = Perceptual(settings.device).lpips if "lpips" in weights else None
+        self.real_pair = lru_cache(32)(self.read_pair)
+        for scene in self.scenes.scenes.all():  # a bad photo is refused now, and not hours into the run
+            if scene.source:
+                self.real_pair(scene)
+
+    def read_pair(self, scene: hdr_data.Scene) -> Tensor:
+        """(6, H, W): the HDR picture at the photo's exposure, and the photo as linear values."""
+        assert scene.source
+        hdr = self.scenes.load(scene)
+        try:
+            ldr = photo.read(scene.source).plain()
+        except ValueError as error:
+            raise ValueError(f"{scene.source}: {error}") from error
+        if abs(ldr.shape[1] * hdr.shape[2] / (ldr.shape[2] * hdr.shape[1]) - 1) > 0.01:
+            raise ValueError(f"{scene.source} and {scene.path} differ in shape")
+        ldr = rgb.resize(ldr, hdr.shape[1:])
+        midtones = (ldr > 0.02) & (ldr < 0.7) & (hdr > 0)
+        if not midtones.any():
+            raise ValueError(f"{scene.source} has no mid-tones by which to match the exposure of {scene.path}")
+        return torch.cat([hdr * (ldr / hdr)[midtones].median(), ldr])
 
     def example(self, rng: np.random.Generator, held_out: bool) -> Batch:
-        example = super().example(rng, held_out)
-        t, keep = rng.random(), float(rng.random() >= ldr_diffusion.DROP_RATE)
-        return example | {"t": torch.tensor(t), "keep": torch.tensor(keep)}
+        scene = self.scenes.scenes.pick(rng, held_out)
+        size = self.settings.size
+        side = round(size * simulate.log_uniform(rng, 1, 4))  # a crop of a larger view, as the model will meet in use
+        rows, columns = hdr_data.random_square((side, side), size, rng)
+        if scene.source:
+            hdr, linear = hdr_data.random_view(self.real_pair(scene), side, rng)[:, rows, columns].chunk(2)
+            ldr = rgb.to_srgb(linear)
+        else:
+            view = hdr_data.random_view(self.scenes.load(scene), side, rng)
+            hdr = view[:, rows, columns] * simulate.exposure(view, simulate.log_uniform(rng, 0.02, 0.3))
+            ldr = simulate.random_photo(hdr, rng)
+        return {
+            "hdr": hdr,
+            "ldr": ldr,
+            "noise": simulate.gaussian(rng, hdr.shape),
+            "t": torch.tensor(rng.random()),
+            "keep": torch.tensor(float(rng.random() >= ldr_diffusion.DROP_RATE)),
+        }
 
     def forward(self, batch: Batch) -> Tensor:
-        x0, ldr = highlights.encode(batch["truth"]), rgb.to_srgb(batch["measured"])
-        return self.network.loss(x0, ldr, batch["noise"], batch["t"], batch["keep"], self.losses, self.judge)
+        return self.network.loss(**batch, weights=self.weights, lpips=self.lpips)
+
+    def compare(self, example: Batch) -> list[Tensor]:
+        capture = photo.from_srgb(example["ldr"])
+        return [capture.linear, self.network.reconstruct(capture, "ldr", Options(seed=0)), example["hdr"]]
