@@ -8,11 +8,13 @@ A denoiser is any function of (z, t): z has shape (B, C, H, W), t has shape (B,)
 bound into it by the caller. Times, schedules and the solver's state are always float32. "Eq." is an equation of X2HDR
 (Wu et al.), and "Dalal Eq." one of the second paper, by Dalal et al., which turns photos into HDR with a DDPM.
 
-    python -c "import diffusion; print(diffusion.flow_times(4), diffusion.flow_times(4, mu=1.15))"
+`FlowMatching` and `DDPM` gather each objective's functions under the same four methods. train.py calls
+`training_times` and `loss`, and x2hdr.py calls `sampling_times` and `sample`.
 """
 
 import math
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from itertools import pairwise
 
 import torch
@@ -86,6 +88,31 @@ def guide(unconditional: Tensor, conditional: Tensor, scale: float) -> Tensor:
     return unconditional + scale * (conditional - unconditional)
 
 
+class FlowMatching:
+    """FLUX's objective. Its denoiser gives the velocity."""
+
+    def mu(self, latent: Tensor) -> float:
+        """How far times are shifted towards noise: from 0.5 at 256 image tokens to 1.15 at 4096."""
+        tokens = latent.shape[2] * latent.shape[3] / 4
+        return 0.5 + 0.65 * (tokens - 256) / (4096 - 256)
+
+    def training_times(self, u: Tensor, x0: Tensor, conditional: bool = False) -> Tensor:
+        """(B,) uniform random numbers to times, as the authors' trainers for text and for RAW draw them."""
+        if conditional:
+            return (1000 * u).ceil() / 1000  # any of 0.001, 0.002, ... 1
+        gaussian = 2**0.5 * torch.erfinv(2 * u - 1)
+        return shift_time(torch.sigmoid(gaussian), self.mu(x0))  # logit-normal: it favours the middle of the path
+
+    def loss(self, denoiser: Denoiser, x0: Tensor, noise: Tensor, t: Tensor) -> Tensor:
+        return flow_loss(denoiser, x0, noise, t)
+
+    def sampling_times(self, noise: Tensor, steps: int) -> list[float]:
+        return flow_times(steps, self.mu(noise))
+
+    def sample(self, denoiser: Denoiser, noise: Tensor, steps: int, solver: str = "euler") -> Tensor:
+        return SOLVERS[solver](denoiser, noise, self.sampling_times(noise, steps))
+
+
 # DDPM, the older way: SD-1.5 and the second paper. It mixes picture and noise so that their variances sum to 1, and the
 # network predicts the noise. alpha_bar is the picture's share: near 1 at t = 0, and near 0 at the last time.
 
@@ -98,11 +125,6 @@ def add_noise(x0: Tensor, noise: Tensor, alpha_bar: Tensor) -> Tensor:
 def remove_noise(z: Tensor, noise: Tensor, alpha_bar: Tensor) -> Tensor:
     """`add_noise`, solved for x0."""
     return (z - per_picture(1 - alpha_bar).sqrt() * noise) / per_picture(alpha_bar).sqrt()
-
-
-def noise_loss(predict_noise: Denoiser, x0: Tensor, noise: Tensor, t: Tensor, alpha_bar: Tensor) -> Tensor:
-    """DDPM's objective, for each picture: (B,)."""
-    return (predict_noise(add_noise(x0, noise, alpha_bar), t) - noise).square().mean((1, 2, 3))
 
 
 def scaled_linear_schedule(beta_start: float, beta_end: float, count: int) -> Tensor:
@@ -137,3 +159,28 @@ def ddim(
         if generator:
             z = z + math.sqrt(fresh_variance) * torch.randn(z.shape, generator=generator).to(z)
     return z
+
+
+@dataclass(frozen=True)
+class DDPM:
+    """SD-1.5's objective (Sec. D.5). Its denoiser gives the noise, and its times are whole timesteps, 0 to 999."""
+
+    alpha_bar: Tensor  # at each timestep
+
+    def training_times(self, u: Tensor, x0: Tensor, conditional: bool = False) -> Tensor:
+        return (u * len(self.alpha_bar)).long()
+
+    def loss(self, denoiser: Denoiser, x0: Tensor, noise: Tensor, t: Tensor) -> Tensor:
+        """|predicted noise - noise|^2, for each picture: (B,)."""
+        z = add_noise(x0, noise, self.alpha_bar.to(x0)[t])
+        return (denoiser(z, t) - noise).square().mean((1, 2, 3))
+
+    def sampling_times(self, noise: Tensor, steps: int) -> list[float]:
+        """958, 925, ... 1 for 30 steps, and then 0."""
+        count = len(self.alpha_bar)
+        return [*(min(count // steps * i + 1, count - 1) for i in reversed(range(steps))), 0]
+
+    def sample(self, denoiser: Denoiser, noise: Tensor, steps: int, solver: str = "euler") -> Tensor:
+        """The solver is always DDIM."""
+        times = self.sampling_times(noise, steps)
+        return ddim(denoiser, noise, times[:-1], self.alpha_bar[times].tolist())

@@ -25,6 +25,7 @@ from pu21 import authors_scale, from_model, to_model
 from x2hdr_lib.models import loader, prompts
 from x2hdr_lib.models.backbones import Text
 from x2hdr_lib.models.condition import condition_picture
+from x2hdr_lib.models.devices import Workload
 from x2hdr_lib.models.picture_options import Options
 from x2hdr_lib.pictures import camera, hdr_io, photo, rgb
 from x2hdr_lib.pictures.capture import Capture
@@ -59,8 +60,11 @@ class LatentModel(Restorer):
             mean, std = backbone.vae.encode(picture[None].to(self.device))
             condition = mean + std * torch.randn(mean.shape, generator=generator).to(self.device)
 
-        # Denoise: the only step that the LoRA changes.
-        latent = backbone.sample(noise, text, condition, options)
+        # Denoise: the only step that the LoRA changes. The objective is diffusion.FlowMatching, or DDPM for SD-1.5.
+        steps = options.steps or 30
+        backbone.workload = Workload(rows * columns)
+        velocity = backbone.velocity(text, condition, options.guidance, backbone.objective.sampling_times(noise, steps))
+        latent = backbone.objective.sample(velocity, noise, steps, options.solver)
 
         # Decode, and leave PU21.
         nits = from_model(backbone.vae.decode(latent)[0].cpu(), self.choice.encoding)

@@ -80,7 +80,7 @@ def test_sd15_sampling_at_an_odd_size(sd15):
 
     backbone, z = backbones.SD15(str(sd15), *CPU), torch.randn(1, 4, 7, 10)
     text = next(backbone.encode_text(["a lamp"]))
-    ours = backbone.run(z, text, None, 3, 4.0, "euler")
+    ours = backbone.objective.sample(backbone.velocity(text, None, 4.0), z, 3)
     unet, scheduler = (
         UNet2DConditionModel.from_pretrained(sd15 / "unet"),
         DDIMScheduler.from_pretrained(sd15 / "scheduler"),

@@ -34,6 +34,14 @@ class Text(NamedTuple):
     pooled: Tensor  # (B, width): one for the whole prompt
 
 
+Times = list[float] | None
+
+
+def repeat_to(x: Tensor, count: int) -> Tensor:
+    """Each prompt's row, once for each of the pictures that share it."""
+    return x if len(x) == count else x.repeat_interleave(count // len(x), dim=0)
+
+
 class Backbone:
     home: str  # where its weights are by default
     lora_home: str  # and its LoRAs
@@ -42,6 +50,7 @@ class Backbone:
     lora_layers: str  # a regular expression for the layers that a text LoRA trains
     size: int  # the default side of a picture
     guidance: float  # the default
+    distilled = False  # whether it was trained to imitate guidance: then the scale is an input, and one pass does
     patch: int  # latent positions along the side of one token
 
     def __init__(self, weights: str | None, device: torch.device, dtype: torch.dtype) -> None:
@@ -63,19 +72,37 @@ class Backbone:
                 self.texts[wanted] = Text(text.tokens.cpu(), text.pooled.cpu())
         return self.texts[prompt]
 
-    def run(self, z: Tensor, text: Text, condition: Tensor | None, steps: int, guidance: float, solver: str) -> Tensor:
-        """The solver's loop, which `sample` calls with the defaults filled in."""
+    @cached_property
+    def objective(self) -> diffusion.FlowMatching | diffusion.DDPM:
+        return diffusion.FlowMatching()
+
+    def velocity(
+        self, text: Text, condition: Tensor | None, guidance: float | None = None, times: list[float] | None = None
+    ) -> diffusion.Denoiser:
+        """The paper's v(z, t, c_p, c_RAW) as a function of z and t; for SD-1.5, the predicted noise.
+
+        Training passes a guidance of 1, which turns it off. A solver may name all its `times` ahead, for speed.
+        """
+        scale = self.guidance if guidance is None else guidance
+        text = Text(*(x.to(self.device, self.dtype) for x in text))
+        if self.distilled or scale == 1 or not text.pooled.any():  # the last is a prompt with no word that nano knows
+            return self.bind(text, condition, scale, times)
+        # One batch holds each picture twice: without its prompt, and with it.
+        pairs = (torch.cat([empty.to(x).expand_as(x), x]) for empty, x in zip(self.no_prompt, text, strict=True))
+        both = self.bind(Text(*pairs), None if condition is None else condition.repeat(2, 1, 1, 1), scale, times)
+        return lambda z, t: diffusion.guide(*both(z.repeat(2, 1, 1, 1), t.repeat(2)).chunk(2), scale=scale)
+
+    def bind(self, text: Text, condition: Tensor | None, guidance: float, times: Times) -> diffusion.Denoiser:
+        """One pass of the denoiser."""
         raise NotImplementedError
 
     def loss(self, x0: Tensor, noise: Tensor, u: Tensor, text: Text, condition: Tensor | None) -> Tensor:
-        """One loss for each picture. `u` is (B,) uniform random numbers, which each model turns into its own times."""
-        raise NotImplementedError
+        t = self.objective.training_times(u, x0, condition is not None)
+        return self.objective.loss(self.velocity(text, condition, 1), x0, noise, t)
 
     def sample(self, noise: Tensor, text: Text, condition: Tensor | None, options: Options) -> Tensor:
-        """From (1, C, H, W) noise to a latent."""
-        self.workload = self.workload._replace(pixels=noise[0, 0].numel() * self.vae.config.stride**2)
-        guidance = self.guidance if options.guidance is None else options.guidance
-        return self.run(noise, text, condition, options.steps or 30, guidance, options.solver)
+        velocity = self.velocity(text, condition, options.guidance)
+        return self.objective.sample(velocity, noise, options.steps or 30, options.solver)
 
     @property
     def cell(self) -> int:
@@ -134,7 +161,8 @@ class Flux(Backbone):
     lora_layers = r"^(double_blocks|single_blocks|modulation\.(text|image|single))\."  # all layers of all blocks
     condition_layers = r"(image|single_blocks\.\d+)\.qkv|image\.out"  # for a RAW or LDR LoRA, only attention
     size, patch = 512, 2
-    guidance = 3.5  # FLUX.1-dev was trained to imitate guidance: the number is an input, and one pass does
+    guidance = 3.5
+    distilled = True
 
     def __init__(self, weights: str | None, device: torch.device, dtype: torch.dtype) -> None:
         self.single_file = Path(weights) if weights and weights.endswith(".safetensors") else None
@@ -149,39 +177,18 @@ class Flux(Backbone):
         for prompt in prompts:
             yield Text(t5(torch.tensor([tokenize(prompt)], device=self.device)), clip(prompt).pooled)
 
-    def velocity(
-        self, text: Text, condition: Tensor | None, guidance: float, times: list[float] | None = None
-    ) -> diffusion.Denoiser:
-        """The paper's v(z, t, c_p, c_RAW), as a function of z and t. A solver may name all its `times` ahead."""
+    def bind(self, text: Text, condition: Tensor | None, guidance: float, times: Times) -> diffusion.Denoiser:
         network = self.denoiser
-        tokens, pooled = (x.to(self.device, self.dtype) for x in text)
-        tokens = network.text_in(tokens)
+        tokens = network.text_in(text.tokens)
 
         def modulations_at(t: Tensor) -> list[Tensor]:
-            return network.modulation(t, guidance, pooled)
+            return network.modulation(t, guidance, repeat_to(text.pooled, len(t)))
 
-        modulations = tabulated(modulations_at, times, self.device) if times else modulations_at
+        modulations = tabulated(modulations_at, times, len(tokens), self.device) if times else modulations_at
         memory = None
         if condition is not None:  # it holds no noise, so its time is 0
             memory = self.condition_reader.remember(condition, modulations(condition.new_zeros(len(condition))))
-        return lambda z, t: network(z, tokens, modulations(t), memory)
-
-    def run(self, z: Tensor, text: Text, condition: Tensor | None, steps: int, guidance: float, solver: str) -> Tensor:
-        times = diffusion.flow_times(steps, self.mu(z))
-        return diffusion.SOLVERS[solver](self.velocity(text, condition, guidance, times), z, times)
-
-    def loss(self, x0: Tensor, noise: Tensor, u: Tensor, text: Text, condition: Tensor | None) -> Tensor:
-        if condition is None:  # the sigmoid of a Gaussian number, which favours the middle of the path
-            gaussian = 2**0.5 * torch.erfinv(2 * u - 1)
-            t = diffusion.shift_time(torch.sigmoid(gaussian), self.mu(x0))
-        else:  # any of 0.001, 0.002, ... 1
-            t = (1000 * u).ceil() / 1000
-        return diffusion.flow_loss(self.velocity(text, condition, guidance=1.0), x0, noise, t)
-
-    def mu(self, latent: Tensor) -> float:
-        """How far FLUX shifts its times towards noise: from 0.5 at 256 image tokens to 1.15 at 4096."""
-        tokens = latent[0, 0].numel() / self.patch**2
-        return 0.5 + 0.65 * (tokens - 256) / (4096 - 256)
+        return lambda z, t: network(z, repeat_to(tokens, len(z)), modulations(t), memory)
 
     @cached_property
     def condition_reader(self) -> flux_model.Flux:
@@ -202,13 +209,14 @@ class Flux(Backbone):
 Modulations = Callable[[Tensor], list[Tensor]]
 
 
-def tabulated(modulations: Modulations, times: list[float], device: torch.device) -> Modulations:
+def tabulated(modulations: Modulations, times: list[float], prompts: int, device: torch.device) -> Modulations:
     """An exact speed-up for one prompt: the modulations of all these times in one pass, and then a look-up."""
     known = torch.tensor(sorted({*times, 0.0}, reverse=True), device=device)  # a condition asks for time 0
-    table = modulations(known)
+    table = modulations(known.repeat(prompts))
 
     def look_up(t: Tensor) -> list[Tensor]:
         rows = (known - t[:, None]).abs().argmin(dim=1)
+        rows += len(known) * (torch.arange(len(t), device=device) * prompts // len(t))
         return [block[rows] for block in table]
 
     return look_up
@@ -219,6 +227,7 @@ class Nano(Flux):
 
     home = lora_home = str(ASSETS / "nano")
     size, guidance = 64, 2.0
+    distilled = False
 
     def encode_text(self, prompts: Iterable[str]) -> Iterator[Text]:
         encoder, unknown = self.load(WORDS, torch.float32), set()
@@ -229,16 +238,6 @@ class Nano(Flux):
             yield Text(*encoder(torch.tensor([ids], device=self.device)))
         if unknown:
             print(f"nano ignores: {', '.join(sorted(unknown))}. It knows: {', '.join(vocabulary)}.", file=sys.stderr)
-
-    def velocity(
-        self, text: Text, condition: Tensor | None, guidance: float, times: list[float] | None = None
-    ) -> diffusion.Denoiser:
-        """It has no guidance input, so it takes two passes, as SD-1.5 does."""
-        prompted = super().velocity(text, condition, guidance, times)
-        if guidance == 1 or not text.pooled.any():  # a prompt with no known word has nothing to guide towards
-            return prompted
-        unprompted = super().velocity(self.no_prompt, condition, guidance, times)
-        return lambda z, t: diffusion.guide(unprompted(z, t), prompted(z, t), guidance)
 
     def lora_targets(self) -> dict[str, tuple[nn.Module, list[layouts.Layout]]]:
         return {"transformer": (TRANSFORMER.blank(self.source), [layouts.FLUX, layouts.EASYCONTROL])}
@@ -257,30 +256,15 @@ class SD15(Backbone):
         return map(self.clip_encoder(), prompts)
 
     @cached_property
-    def alpha_bar(self) -> Tensor:
+    def objective(self) -> diffusion.DDPM:
         config = self.source.config("scheduler", "scheduler_config.json")
         if config.get("prediction_type", "epsilon") != "epsilon" or config["beta_schedule"] != "scaled_linear":
             raise ValueError(f"{self.source.location} does not have SD-1.5's noise schedule and objective")
-        return diffusion.scaled_linear_schedule(config["beta_start"], config["beta_end"], config["num_train_timesteps"])
+        schedule = config["beta_start"], config["beta_end"], config["num_train_timesteps"]
+        return diffusion.DDPM(diffusion.scaled_linear_schedule(*schedule))
 
-    def run(self, z: Tensor, text: Text, condition: Tensor | None, steps: int, guidance: float, solver: str) -> Tensor:
-        both = torch.cat([self.no_prompt.tokens, text.tokens.to(self.device)]).to(self.dtype)
-
-        def predict_noise(z: Tensor, t: Tensor) -> Tensor:
-            unconditional, conditional = self.denoiser(z.repeat(2, 1, 1, 1), t.repeat(2), both).chunk(2)
-            return diffusion.guide(unconditional, conditional, guidance)
-
-        count = len(self.alpha_bar)
-        timesteps = [min(count // steps * i + 1, count - 1) for i in reversed(range(steps))]  # 958, 925, ... 1 for 30
-        alpha_bars = self.alpha_bar[[*timesteps, 0]].tolist()
-        return diffusion.ddim(predict_noise, z, [float(t) for t in timesteps], alpha_bars)
-
-    def loss(self, x0: Tensor, noise: Tensor, u: Tensor, text: Text, condition: Tensor | None) -> Tensor:
-        def predict_noise(z: Tensor, t: Tensor) -> Tensor:
-            return self.denoiser(z, t, text.tokens.to(self.dtype))
-
-        timestep = (u * len(self.alpha_bar)).long()
-        return diffusion.noise_loss(predict_noise, x0, noise, timestep, self.alpha_bar.to(x0)[timestep])
+    def bind(self, text: Text, condition: Tensor | None, guidance: float, times: Times) -> diffusion.Denoiser:
+        return lambda z, t: self.denoiser(z, t, repeat_to(text.tokens, len(z)))
 
 
 BACKBONES: dict[str, type[Backbone]] = {"flux": Flux, "sd15": SD15, "nano": Nano}

@@ -31,9 +31,12 @@ def choose(device: str | None, dtype: str | None) -> tuple[torch.device, torch.d
         dtype = "bfloat16" if has_bfloat16(kind) else "float32"
     if dtype not in ("float32", "bfloat16", "float16"):
         raise ValueError(f"there is no dtype {dtype}: choose from float32, bfloat16, float16")
-    if kind == "cuda":  # or "float32" convolutions would keep only 10 bits
-        torch.backends.cudnn.allow_tf32 = dtype != "float32"
     return torch.device(device or kind), getattr(torch, dtype)
+
+
+def set_tf32(dtype: torch.dtype) -> None:
+    """For a command's main, since it is global. By default CUDA keeps only 10 bits in a float32 convolution."""
+    torch.backends.cudnn.allow_tf32 = dtype != torch.float32
 
 
 def has_bfloat16(kind: str) -> bool:
