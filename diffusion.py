@@ -40,7 +40,7 @@ def steps_between(levels: list[float]) -> Iterable[tuple[float, float]]:
 def flow_loss(velocity: Denoiser, x0: Tensor, noise: Tensor, t: Tensor) -> Tensor:
     """Eq. 3: |v(z, t) - (noise - x0)|^2, for each picture: (B,).
 
-    Eq. 5: the same for v(z, t, c_RAW), where c_RAW is the RAW's latent and gets no noise. `backbones.Flux.velocity`
+    Eq. 5: the same for v(z, t, c_RAW), where c_RAW is the RAW's latent and gets no noise. A backbone's `velocity`
     binds it into the function, along with the prompt.
     """
     z = torch.lerp(x0, noise, per_picture(t))  # (1 - t) x0 + t noise

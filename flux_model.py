@@ -6,12 +6,13 @@ they shift, scale and gate every block ("modulation"). The parts are called apar
 velocity = flux(z, flux.text_in(tokens), flux.modulation(t, guidance, pooled)).
 
 A condition picture (Sec. 5) is more image tokens. They attend only to each other and always at time 0, so nothing
-about them changes between steps. `remember` runs them once, and later passes attend to their keys and values, as a
-language model does with its cache.
+about them changes between steps. `Flux.kv_cache` runs them once, and later passes attend to their keys and values, as a
+language model does.
 
-    python -c "import x2hdr; print(x2hdr.load('text', 'nano', lora='none').backbone.denoiser)"
+Shapes: B pictures, N tokens (T of text, then those of the image), D the width, and d = D / heads.
 """
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -19,9 +20,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from layers import Embedder, attend, sinusoids, split_heads, to_grid, to_tokens
-
-KeysValues = tuple[Tensor, Tensor]  # each (B, heads, N, head width)
+KeysValues = tuple[Tensor, Tensor]  # each (B, heads, N, d)
 
 
 @dataclass(frozen=True)
@@ -45,20 +44,59 @@ class Config:  # the defaults are FLUX.1-dev
         return self.num_attention_heads * self.attention_head_dim
 
 
-def rotations(text_length: int, rows: int, columns: int, axes: tuple[int, ...], device: torch.device) -> Tensor:
-    """RoPE: for each token, unit complex numbers (N, head width / 2) whose angles grow with its row and column.
+def sinusoids(values: Tensor, width: int) -> Tensor:
+    """(B,) numbers to (B, width) waves of many frequencies, cosines first, so that a network can tell them apart."""
+    frequencies = torch.exp(-math.log(10000) * torch.arange(width // 2, device=values.device) / (width // 2))
+    angles = values.float()[:, None] * frequencies
+    return torch.cat([angles.cos(), angles.sin()], dim=1)
+
+
+class Embedder(nn.Module):
+    """A small MLP, for what is no token: the time, the guidance and the prompt's summary."""
+
+    def __init__(self, in_width: int, width: int) -> None:
+        super().__init__()
+        self.linear_1 = nn.Linear(in_width, width)
+        self.linear_2 = nn.Linear(width, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.linear_2(F.silu(self.linear_1(x)))
+
+
+def to_tokens(x: Tensor) -> Tensor:
+    """(B, C, H, W) to (B, H * W, C)."""
+    return x.flatten(2).transpose(1, 2)
+
+
+def to_grid(tokens: Tensor, height: int) -> Tensor:
+    """(B, H * W, C) to (B, C, H, W)."""
+    return tokens.transpose(1, 2).unflatten(2, (height, -1))
+
+
+def split_heads(x: Tensor, heads: int) -> Tensor:
+    """(B, N, D) to (B, heads, N, D / heads)."""
+    return x.unflatten(-1, (heads, x.shape[-1] // heads)).transpose(1, 2)
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None, scale: float | None = None) -> Tensor:
+    """softmax(scale * q k^T + bias) v on (B, heads, N, d), with the heads joined again: (B, N, D)."""
+    return F.scaled_dot_product_attention(q, k, v, bias, scale=scale).transpose(1, 2).flatten(2)
+
+
+def rope_table(text_length: int, rows: int, columns: int, axes: tuple[int, ...], device: torch.device) -> Tensor:
+    """RoPE: for each token, unit complex numbers (N, d / 2) whose angles grow with its row and column.
 
     Turning queries and keys by them makes their product depend on the tokens' distance. Text sits at (0, 0).
     FLUX has a third axis before those two, which is always 0.
     """
     image = torch.cartesian_prod(*(torch.arange(n, device=device) for n in (1, rows, columns)))
-    positions = torch.cat([image.new_zeros(text_length, 3), image]).float()
+    positions = F.pad(image, (0, 0, text_length, 0)).float()  # (N, 3)
     frequencies = [10000 ** -(torch.arange(0, d, 2, device=device) / d) for d in axes]
     angles = torch.cat([positions[:, [axis]] * f for axis, f in enumerate(frequencies)], dim=1)
     return torch.complex(angles.cos(), angles.sin())
 
 
-def rotate(x: Tensor, rope: Tensor) -> Tensor:
+def apply_rope(x: Tensor, rope: Tensor) -> Tensor:
     pairs = torch.view_as_complex(x.float().unflatten(-1, (-1, 2)))
     return torch.view_as_real(pairs * rope).flatten(-2).to(x.dtype)
 
@@ -68,14 +106,18 @@ def modulate(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
     return torch.addcmul(shift, F.layer_norm(x, x.shape[-1:], eps=1e-6), 1 + scale)
 
 
-def joint_attention(
-    q: Tensor, k: Tensor, v: Tensor, rope: Tensor, memory: KeysValues | None
-) -> tuple[Tensor, KeysValues]:
-    """The tokens attend to each other, and to a condition's `memory`. Also returns their own keys and values."""
-    q, k = rotate(q, rope), rotate(k, rope)
-    if memory is None:
-        return attend(q, k, v), (k, v)
-    return attend(q, torch.cat([k, memory[0]], dim=2), torch.cat([v, memory[1]], dim=2)), (k, v)
+class JointAttention(nn.Module):
+    """The tokens attend to each other, and to a condition's `cached` keys and values. It also returns their own."""
+
+    attend = staticmethod(attend)
+
+    def forward(
+        self, q: Tensor, k: Tensor, v: Tensor, rope: Tensor, cached: KeysValues | None
+    ) -> tuple[Tensor, KeysValues]:
+        q, k = apply_rope(q, rope), apply_rope(k, rope)
+        if cached is None:
+            return self.attend(q, k, v), (k, v)
+        return self.attend(q, torch.cat([k, cached[0]], dim=2), torch.cat([v, cached[1]], dim=2)), (k, v)
 
 
 class QKV(nn.Module):
@@ -86,7 +128,7 @@ class QKV(nn.Module):
         self.q_norm, self.k_norm = (nn.RMSNorm(config.attention_head_dim, eps=1e-6) for _ in range(2))
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        q, k, v = (split_heads(layer(x), self.heads) for layer in (self.q, self.k, self.v))
+        q, k, v = (split_heads(layer(x), self.heads) for layer in (self.q, self.k, self.v))  # (B, heads, N, d)
         return self.q_norm(q.to(self.q_norm.weight.dtype)), self.k_norm(k.to(self.k_norm.weight.dtype)), v
 
 
@@ -107,7 +149,7 @@ class Stream(nn.Module):
     def after_attention(self, x: Tensor, attended: Tensor, modulation: Tensor) -> Tensor:
         _, _, gate, mlp_shift, mlp_scale, mlp_gate = modulation.chunk(6, dim=-1)
         x = torch.addcmul(x, gate, self.out(attended))
-        hidden = F.gelu(self.mlp_in(modulate(x, mlp_shift, mlp_scale)), approximate="tanh")
+        hidden = F.gelu(self.mlp_in(modulate(x, mlp_shift, mlp_scale)), approximate="tanh")  # (B, N, 4D)
         return torch.addcmul(x, mlp_gate, self.mlp_out(hidden))
 
 
@@ -115,16 +157,20 @@ class DoubleBlock(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.text, self.image = Stream(config), Stream(config)
+        self.attention = JointAttention()
 
     def forward(
-        self, x: Tensor, text_length: int, modulation: Tensor, rope: Tensor, memory: KeysValues | None
+        self, x: Tensor, text_length: int, modulation: Tensor, rope: Tensor, cached: KeysValues | None
     ) -> tuple[Tensor, KeysValues]:
-        text, image = x[:, :text_length], x[:, text_length:]  # each (B, N, width)
-        text_modulation, image_modulation = modulation.chunk(2, dim=-1)
+        text_modulation, image_modulation = modulation.chunk(2, dim=-1)  # each (B, 1, 6D)
+        if text_length == 0:  # a condition, which runs alone
+            attended, keys_values = self.attention(*self.image.before_attention(x, image_modulation), rope, cached)
+            return self.image.after_attention(x, attended, image_modulation), keys_values
+        text, image = x[:, :text_length], x[:, text_length:]  # (B, T, D) and (B, N - T, D)
         text_qkv = self.text.before_attention(text, text_modulation)
         image_qkv = self.image.before_attention(image, image_modulation)
-        q, k, v = (torch.cat(pair, dim=2) for pair in zip(text_qkv, image_qkv, strict=True))  # (B, heads, all N, d)
-        attended, keys_values = joint_attention(q, k, v, rope, memory)
+        q, k, v = (torch.cat(pair, dim=2) for pair in zip(text_qkv, image_qkv, strict=True))  # (B, heads, N, d)
+        attended, keys_values = self.attention(q, k, v, rope, cached)
         text = self.text.after_attention(text, attended[:, :text_length], text_modulation)
         image = self.image.after_attention(image, attended[:, text_length:], image_modulation)
         return torch.cat([text, image], dim=1), keys_values
@@ -136,17 +182,18 @@ class SingleBlock(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.qkv = QKV(config)
+        self.attention = JointAttention()
         self.mlp_in = nn.Linear(config.width, 4 * config.width)
         self.out = nn.Linear(5 * config.width, config.width)
 
     def forward(
-        self, x: Tensor, text_length: int, modulation: Tensor, rope: Tensor, memory: KeysValues | None
+        self, x: Tensor, text_length: int, modulation: Tensor, rope: Tensor, cached: KeysValues | None
     ) -> tuple[Tensor, KeysValues]:
-        shift, scale, gate = modulation.chunk(3, dim=-1)
-        h = modulate(x, shift, scale)
+        shift, scale, gate = modulation.chunk(3, dim=-1)  # each (B, 1, D)
+        h = modulate(x, shift, scale)  # (B, N, D)
         q, k, v = self.qkv(h)
-        attended, keys_values = joint_attention(q, k, v, rope, memory)
-        hidden = F.gelu(self.mlp_in(h), approximate="tanh")
+        attended, keys_values = self.attention(q, k, v, rope, cached)
+        hidden = F.gelu(self.mlp_in(h), approximate="tanh")  # (B, N, 4D)
         return torch.addcmul(x, gate, self.out(torch.cat([attended, hidden], dim=-1))), keys_values
 
 
@@ -165,7 +212,7 @@ class Modulation(nn.Module):
         self.last = nn.Linear(width, 2 * width)
 
     def forward(self, t: Tensor, guidance: float, pooled: Tensor) -> list[Tensor]:
-        """(B,) times and (B or 1, pooled width) to one (B, 1, n * width) for each block, and one for the last layer."""
+        """(B,) times and (B, pooled width) to one (B, 1, n * D) for each block, and one for the last layer."""
 
         def waves(values: Tensor) -> Tensor:  # the frequencies were chosen for DDPM's timesteps, which go up to 1000
             return sinusoids(values, 256).to(pooled.dtype)
@@ -173,7 +220,7 @@ class Modulation(nn.Module):
         vector = self.time(waves(1000 * t)) + self.pooled(pooled)
         if self.guidance is not None:
             vector = vector + self.guidance(waves(torch.full_like(t, 1000 * guidance)))
-        vector = F.silu(vector)[:, None]  # (B, 1, width)
+        vector = F.silu(vector)[:, None]  # (B, 1, D)
         pairs = zip(self.text, self.image, strict=True)
         double = [torch.cat([text(vector), image(vector)], dim=-1) for text, image in pairs]
         return [*double, *(layer(vector) for layer in self.single), self.last(vector)]
@@ -194,34 +241,34 @@ class Flux(nn.Module):
     def forward(
         self,
         latent: Tensor,
-        text: Tensor,
+        text: Tensor | None,
         modulations: list[Tensor],
-        memory: list[KeysValues] | None = None,
-        record: list[KeysValues] | None = None,
+        kv_cache: list[KeysValues] | None = None,
+        new_kv_cache: list[KeysValues] | None = None,
     ) -> Tensor:
-        """The float32 velocity of a (B, C, H, W) latent. `text` is (B or 1, N, width), from `text_in`.
+        """The float32 velocity of a (B, C, H, W) latent. `text` is (B, T, D), from `text_in`.
 
-        Each block reads a condition's keys and values from `memory`, and appends its own to `record`.
+        Each block reads a condition's keys and values from `kv_cache`, and appends its own to `new_kv_cache`.
         """
         patches = F.pixel_unshuffle(latent, 2)  # (B, 4C, rows, columns)
-        rows, columns, text_length = patches.shape[2], patches.shape[3], text.shape[1]
-        rope = rotations(text_length, rows, columns, self.config.axes_dims_rope, latent.device)
-        image = self.image_in(to_tokens(patches).to(text.dtype))  # (B, rows * columns, width)
-        x = torch.cat([text.expand(len(image), -1, -1), image], dim=1)
+        rows, columns = patches.shape[2:]
+        image = self.image_in(to_tokens(patches).to(modulations[0].dtype))  # (B, rows * columns, D)
+        x = image if text is None else torch.cat([text, image], dim=1)  # (B, N, D)
+        text_length = x.shape[1] - rows * columns
+        rope = rope_table(text_length, rows, columns, self.config.axes_dims_rope, latent.device)
 
         for i, block in enumerate([*self.double_blocks, *self.single_blocks]):
-            inputs = (x, text_length, modulations[i], rope, memory[i] if memory else None)
+            inputs = (x, text_length, modulations[i], rope, kv_cache[i] if kv_cache else None)
             x, keys_values = checkpoint(block, *inputs, use_reentrant=False) if self.recompute else block(*inputs)
-            if record is not None:
-                record.append(keys_values)
+            if new_kv_cache is not None:
+                new_kv_cache.append(keys_values)
 
         scale, shift = modulations[-1].chunk(2, dim=-1)  # the checkpoint has this one pair the other way round
         tokens = self.image_out(modulate(x[:, text_length:], shift, scale))  # (B, rows * columns, 4C)
         return F.pixel_shuffle(to_grid(tokens, rows), 2).float()
 
-    def remember(self, condition: Tensor, modulations: list[Tensor]) -> list[KeysValues]:
+    def kv_cache(self, condition: Tensor, modulations: list[Tensor]) -> list[KeysValues]:
         """Sec. 5: each block's keys and values for a condition latent, run alone with the modulations of time 0."""
-        memory: list[KeysValues] = []
-        no_text = modulations[0].new_zeros(len(condition), 0, self.config.width)
-        self(condition, no_text, modulations, record=memory)
-        return memory
+        cache: list[KeysValues] = []
+        self(condition, None, modulations, new_kv_cache=cache)
+        return cache

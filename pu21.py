@@ -4,8 +4,6 @@ Light is measured in cd/m2, or "nits": paper indoors has about 100, and a good H
 peak, and a wall of 20 sits at half a percent: nearly all of the range goes to the lamps. The eye sees ratios, counted
 in stops (doublings), and PU21 and PQ spend the range as it does. So an encoded HDR picture has about the histogram of
 an ordinary photo, and a model trained on ordinary photos can handle it. That is the paper's whole idea.
-
-    python -c "import torch, pu21; print(pu21.encode(torch.tensor([0.005, 1, 20, 100, 4000])))"
 """
 
 from collections.abc import Callable

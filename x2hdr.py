@@ -10,11 +10,10 @@ is, and a LoRA is enough to teach the denoiser the difference. A `Capture` is a 
 The models `flux`, `nano` and `sd15` are this method. The default for RAW files and photos, `pixel`, is not: it is a
 small one-step network, in x2hdr_lib/restore. Either kind's picture is then fused with the camera's full-size one.
 
-    python -c "import x2hdr; x2hdr.save('out/forest.png', x2hdr.text_to_hdr(x2hdr.load('text', 'nano'), 'a forest'))"
+    python sample.py --prompt "a forest" --model nano
 """
 
 import math
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -27,8 +26,9 @@ from x2hdr_lib.models.backbones import Text
 from x2hdr_lib.models.condition import condition_picture
 from x2hdr_lib.models.devices import Workload
 from x2hdr_lib.models.picture_options import Options
-from x2hdr_lib.pictures import camera, hdr_io, photo, rgb
+from x2hdr_lib.pictures import camera, photo, rgb
 from x2hdr_lib.pictures.capture import Capture
+from x2hdr_lib.pictures.export import save
 from x2hdr_lib.restore.model import Model, PixelModel, Restorer
 
 __all__ = ["authors_scale", "from_model", "ldr_to_hdr", "load", "raw_to_hdr", "save", "text_to_hdr", "to_model"]
@@ -105,8 +105,3 @@ def ldr_to_hdr(model: Model, path: str | Path, prompt: str = "", **options: Any)
     """The same for an ordinary photo."""
     model.choice.require("ldr")
     return model.run(photo.read(Path(path)), prompt, Options(**options)).linear
-
-
-def save(path: str | Path, linear: Tensor, header: Mapping[str, str] | None = None) -> None:
-    """.exr, .hdr, .jpg (Ultra HDR) or .png (the EV strip)."""
-    hdr_io.write(Path(path), linear, header)

@@ -9,11 +9,11 @@ import diffusers
 import torch
 import transformers
 
-import vae
+import sd15_model
 import x2hdr
 from x2hdr_assets import ASSETS
 from x2hdr_lib.evaluation import hdr_metrics
-from x2hdr_lib.models import checkpoint, model_parts, tokenizer
+from x2hdr_lib.models import checkpoint, model_parts, speedups, tokenizer
 from x2hdr_lib.pictures import hdr_io, rgb
 
 VAE, T5 = "stabilityai/sd-vae-ft-mse", "google/flan-t5-small"
@@ -40,17 +40,17 @@ def main() -> None:
     compare("T5 encoder", load(T5, model_parts.T5)(ids), transformers.T5EncoderModel.from_pretrained(T5)(ids)[0])
 
     coder, oracle = load(VAE, model_parts.VAE), diffusers.AutoencoderKL.from_pretrained(VAE)
-    assert isinstance(coder, vae.VAE)
+    assert isinstance(coder, sd15_model.VAE)
     picture = x2hdr.to_model(rgb.resize(hdr_io.read(ASSETS / "starter/lobby.exr"), (128, 256)))[None]
     latent, expected = coder.encode(picture)[0], oracle.encode(picture).latent_dist.mean
     compare("VAE encoder", latent / coder.config.scaling_factor, expected)
     whole = coder.decode(latent)
     compare("VAE decoder", whole, oracle.decode(expected).sample)
 
-    limit, vae.WHOLE, vae.TILE, vae.OVERLAP = vae.WHOLE, 0, 128, 32
+    limit, speedups.WHOLE, speedups.TILE, speedups.OVERLAP = speedups.WHOLE, 0, 128, 32
     psnr = hdr_metrics.pu21_psnr(x2hdr.from_model(coder.decode(latent)), x2hdr.from_model(whole))
-    print(f"decoding in tiles of {vae.TILE} pixels, against whole: {psnr:.1f} dB")
-    vae.WHOLE = limit
+    print(f"decoding in tiles of {speedups.TILE} pixels, against whole: {psnr:.1f} dB")
+    speedups.WHOLE = limit
 
     latent = coder.encode(torch.linspace(-0.95, -0.75, 256).expand(1, 3, 64, 256))[0]
     rounded = oracle.bfloat16().decode((latent / coder.config.scaling_factor).bfloat16()).sample.float()

@@ -25,12 +25,11 @@ import diffusion
 import flux_model
 import lora
 import sd15_model
-import vae
-from x2hdr_lib.models import backbones, devices, layouts
+from x2hdr_lib.models import backbones, devices, layouts, lora_files, speedups
 
 STEPS = 30  # work that is done once for a picture is shared out over this many steps
 CASES = ("text", "raw", "sd15", "vae", "train")
-FLUX_VAE = vae.Config(latent_channels=16, use_quant_conv=False, use_post_quant_conv=False)
+FLUX_VAE = sd15_model.VAEConfig(latent_channels=16, use_quant_conv=False, use_post_quant_conv=False)
 Run = Callable[[], float]  # does one step, and returns its seconds
 
 
@@ -51,7 +50,7 @@ def random_network(build: Callable[[], Any], device: torch.device, dtype: torch.
     for weight in network.parameters():
         for part in weight.view(-1).split(len(block)):
             part.copy_(block[: len(part)] + (weight.ndim == 1) * 0.5)
-    return network
+    return speedups.apply(network)
 
 
 def flux_config(device: torch.device) -> flux_model.Config:
@@ -64,10 +63,10 @@ def ours(case: str, size: int, args: argparse.Namespace, device: torch.device, d
 
     z, t = randn(1, 16, size // 8, size // 8), torch.full((1,), 0.5, device=device)
     if case == "vae":
-        coder = random_network(lambda: vae.VAE(FLUX_VAE), device, torch.float32)
+        coder = random_network(lambda: sd15_model.VAE(FLUX_VAE), device, torch.float32)
         return lambda: timed(lambda: coder.decode(z))
     if case == "sd15":
-        unet = random_network(lambda: sd15_model.UNet(sd15_model.Config()), device, dtype)
+        unet = random_network(lambda: sd15_model.UNet(sd15_model.UNetConfig()), device, dtype)
         inputs = randn(2, 4, *z.shape[2:]), t.repeat(2), randn(2, 77, 768).to(dtype)
         lora.apply(unet, small_lora(unet, backbones.SD15.lora_layers, 8, False, device), dtype)
         devices.place(unet, device, dtype, 0, None)
@@ -78,7 +77,9 @@ def ours(case: str, size: int, args: argparse.Namespace, device: torch.device, d
     network = random_network(lambda: flux_model.Flux(flux_config(device)), torch.device("cpu"), dtype)
     layers, rank = (backbone.condition_layers, 128) if case == "raw" else (backbone.lora_layers, 32)
     updates = small_lora(network, layers, rank, case == "raw", torch.device("cpu"))
-    backbone.adapter = lora.Adapter({} if case == "train" else {"transformer": updates}, conditional=case == "raw")
+    backbone.adapter = lora_files.Adapter(
+        {} if case == "train" else {"transformer": updates}, conditional=case == "raw"
+    )
     backbone.workload = devices.Workload(size**2, training=case == "train")
     if args.room is not None:
         devices.room = lambda device, reserve=0: int(args.room * devices.GB)
@@ -142,7 +143,7 @@ def theirs(case: str, size: int, args: argparse.Namespace, device: torch.device,
     if case == "sd15":
         unet = random_network(lambda: diffusers.UNet2DConditionModel(cross_attention_dim=768), device, dtype)
         with torch.device("meta"):
-            blank: nn.Module = sd15_model.UNet(sd15_model.Config())
+            blank: nn.Module = sd15_model.UNet(sd15_model.UNetConfig())
         add_lora(unet, blank, backbones.SD15.lora_layers, layouts.UNET, 8)
         return lambda: timed(lambda: unet(randn(2, 4, 2 * side, 2 * side), t.repeat(2), randn(2, 77, 768)))
 

@@ -9,7 +9,6 @@ from torch.testing import assert_close
 import diffusion
 import pu21
 from x2hdr_lib.pictures import rgb
-from x2hdr_lib.restore import ldr_diffusion
 from x2hdr_lib.training import muon
 
 
@@ -109,15 +108,6 @@ def test_the_shifted_schedule_is_the_cosine_with_less_signal():
 def test_guidance_of_one_is_the_conditional():
     assert diffusion.guide(torch.tensor(2.0), torch.tensor(5.0), 1) == 5
     assert diffusion.guide(torch.tensor(2.0), torch.tensor(5.0), 3) == 11
-
-
-def test_the_second_papers_losses_have_their_closed_forms():
-    zeros = torch.zeros(2, 3, 256, 256)
-    assert float(ldr_diffusion.multiscale_loss(zeros + 2, zeros)) == pytest.approx(
-        4 * (1 / 32 + 1 / 64 + 1 / 128 + 1 / 256)
-    )
-    hdr, ldr = torch.rand(1, 3, 8, 8), torch.rand(1, 3, 8, 8) / 2
-    assert_close(ldr_diffusion.exposure_loss(hdr, ldr), -ldr_diffusion.ZETA * (hdr.mean() - ldr.mean()).abs())
 
 
 @pytest.mark.parametrize("shape", [(16, 64), (64, 16)])

@@ -6,11 +6,9 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import flux_model
-import layers
 import lora
-import vae
 import x2hdr
-from x2hdr_lib.models import backbones, devices, model_parts
+from x2hdr_lib.models import backbones, devices, lora_files, model_parts, speedups
 
 CPU = torch.device("cpu"), torch.float32
 
@@ -98,7 +96,7 @@ def test_the_cached_condition_equals_one_masked_sequence(flux):
     backbone, t, text = backbones.Flux(str(flux), *CPU), torch.tensor([0.6]), random_text(1)
     updates = lora.fresh(backbone.denoiser, backbone.condition_layers, 3, conditional=True)
     updates = {name: update._replace(B=0.3 * torch.randn_like(update.B)) for name, update in updates.items()}
-    backbone.adapter = lora.Adapter({"transformer": updates}, conditional=True)
+    backbone.adapter = lora_files.Adapter({"transformer": updates}, conditional=True)
     z, condition = torch.randn(2, 1, 6, 4, 6)
     cached = backbone.velocity(text, condition, 3.5)(z, t)
 
@@ -106,15 +104,17 @@ def test_the_cached_condition_equals_one_masked_sequence(flux):
     now, zero = plain.modulation(t, 3.5, text.pooled), plain.modulation(0 * t, 3.5, text.pooled)
     xs = [
         plain.text_in(text.tokens),
-        *(plain.image_in(layers.to_tokens(F.pixel_unshuffle(x, 2))) for x in (z, condition)),
+        *(plain.image_in(flux_model.to_tokens(F.pixel_unshuffle(x, 2))) for x in (z, condition)),
     ]
-    rope = flux_model.rotations(7, 2, 3, plain.config.axes_dims_rope, CPU[0])
+    rope = flux_model.rope_table(7, 2, 3, plain.config.axes_dims_rope, CPU[0])
     rope, mask = torch.cat([rope, rope[7:]]), torch.ones(19, 19, dtype=torch.bool)
     mask[13:, :13] = False
 
     def attention(qkvs):
         q, k, v = (torch.cat(parts, dim=2) for parts in zip(*qkvs, strict=True))
-        return layers.attend(flux_model.rotate(q, rope), flux_model.rotate(k, rope), v, mask).split([7, 6, 6], dim=1)
+        return flux_model.attend(flux_model.apply_rope(q, rope), flux_model.apply_rope(k, rope), v, mask).split(
+            [7, 6, 6], dim=1
+        )
 
     for i in range(2):
         streams = plain.double_blocks[i].text, plain.double_blocks[i].image, adapted.double_blocks[i].image
@@ -129,7 +129,7 @@ def test_the_cached_condition_equals_one_masked_sequence(flux):
         parts = zip(blocks, xs, hs, attended, mods, strict=True)
         xs = [x + m[2] * b.out(torch.cat([a, F.gelu(b.mlp_in(h), approximate="tanh")], -1)) for b, x, h, a, m in parts]
     scale, shift = now[-1].chunk(2, -1)
-    close(cached, F.pixel_shuffle(layers.to_grid(plain.image_out(flux_model.modulate(xs[1], shift, scale)), 2), 2))
+    close(cached, F.pixel_shuffle(flux_model.to_grid(plain.image_out(flux_model.modulate(xs[1], shift, scale)), 2), 2))
     assert not torch.allclose(cached, backbone.velocity(text, None, 3.5)(z, t), atol=1e-2)
 
 
@@ -144,7 +144,10 @@ def test_modulations_worked_out_ahead_give_the_same_velocity(flux):
 def test_written_out_attention_equals_the_fused_kernel(tokens):
     q, k, v = torch.randn(3, 2, 5, tokens, 16)
     assert_close(
-        layers.attend(q.bfloat16(), k.bfloat16(), v.bfloat16()).float(), layers.attend(q, k, v), atol=0.02, rtol=0
+        speedups.attend_in_blocks(q.bfloat16(), k.bfloat16(), v.bfloat16()).float(),
+        flux_model.attend(q, k, v),
+        atol=0.02,
+        rtol=0,
     )
 
 
@@ -173,7 +176,7 @@ def test_a_dark_ramp_does_not_band_in_bfloat16(flux):
 @pytest.mark.parametrize("size", [(8, 200), (72, 104), (128, 40)])
 def test_blended_tiles_of_a_local_function_equal_the_whole(monkeypatch, size):
     for name, value in {"WHOLE": 0, "TILE": 64, "OVERLAP": 16}.items():
-        monkeypatch.setattr(vae, name, value)
+        monkeypatch.setattr(speedups, name, value)
     x = torch.rand(1, 2, *size)
-    close(vae.blended_tiles(torch.nn.AvgPool2d(8), x, 1, 8), F.avg_pool2d(x, 8))
-    close(vae.blended_tiles(torch.nn.Upsample(scale_factor=2), x, 2, 1), F.interpolate(x, scale_factor=2))
+    close(speedups.blended_tiles(torch.nn.AvgPool2d(8), 1, 8, x), F.avg_pool2d(x, 8))
+    close(speedups.blended_tiles(torch.nn.Upsample(scale_factor=2), 2, 1, x), F.interpolate(x, scale_factor=2))

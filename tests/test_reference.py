@@ -7,10 +7,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-import lora
 import sample
 from x2hdr_lib.evaluation import hdr_metrics
-from x2hdr_lib.models import backbones, checkpoint, layouts, model_parts, tokenizer
+from x2hdr_lib.models import backbones, checkpoint, layouts, lora_files, model_parts, tokenizer
 from x2hdr_lib.pictures import hdr_io, photo
 
 CPU = torch.device("cpu"), torch.float32
@@ -81,7 +80,7 @@ def test_full_size_models_take_every_real_key(data, name, model, part, layout):
 def test_the_authors_full_size_loras_map_completely(data, monkeypatch, task, layers):
     targets = backbones.Flux(str(data / "reference/manifests/configs/flux"), *CPU).lora_targets()
     monkeypatch.setattr(checkpoint, "read", lambda path: (manifest(data, f"{task}2hdr_lora_predicted"), {}))
-    assert {part: len(updates) for part, updates in lora.read(Path(), targets).updates.items()} == layers
+    assert {part: len(updates) for part, updates in lora_files.read(Path(), targets).updates.items()} == layers
 
 
 REFUSED = {

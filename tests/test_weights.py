@@ -15,7 +15,7 @@ from torch.testing import assert_close
 
 import lora
 import x2hdr
-from x2hdr_lib.models import backbones, checkpoint, layouts, model_parts
+from x2hdr_lib.models import backbones, checkpoint, layouts, lora_files, model_parts
 
 CPU = torch.device("cpu"), torch.float32
 TO_Q = "transformer.transformer_blocks.0.attn.to_q"
@@ -23,7 +23,7 @@ TO_Q = "transformer.transformer_blocks.0.attn.to_q"
 
 def read_lora(flux, tensors, header=None):
     save_file(tensors, "lora.safetensors", header)
-    return lora.read(Path("lora.safetensors"), backbones.Flux(str(flux), *CPU).lora_targets())
+    return lora_files.read(Path("lora.safetensors"), backbones.Flux(str(flux), *CPU).lora_targets())
 
 
 def pair(name=TO_Q, rank=4, width=48):
@@ -66,13 +66,9 @@ def test_any_set_of_layers_survives_writing_and_reading(request, kind, seed):
     backbone = backbones.BACKBONES[name](str(request.getfixturevalue(name)), *CPU)
     updates = lora.fresh(backbone.denoiser, backbone.condition_layers if conditional else ".", 1 + seed, conditional)
     chosen = {k: u._replace(B=torch.randn_like(u.B)) for k, u in random.Random(seed).sample(list(updates.items()), 9)}
-    naming = (
-        ("", layouts.EASYCONTROL)
-        if conditional
-        else (f"{backbone.denoiser_part.folder}.", backbone.denoiser_part.layout)
-    )
-    lora.write(Path("l.safetensors"), lora.apply(backbone.denoiser, chosen), *naming, {})
-    adapter = lora.read(Path("l.safetensors"), backbone.lora_targets())
+    network = backbone.condition_reader if conditional else backbone.denoiser
+    backbone.write_lora(Path("l.safetensors"), lora.apply(network, chosen), {})
+    adapter = lora_files.read(Path("l.safetensors"), backbone.lora_targets())
     assert adapter.conditional == conditional
     assert_close(adapter.updates[backbone.denoiser_part.folder], chosen)
 

@@ -20,11 +20,11 @@ from torch import Tensor, nn
 import diffusion
 import flux_model
 import lora
-import vae
-from x2hdr_assets import ASSETS
-from x2hdr_lib.models import checkpoint, devices, layouts, tokenizer
+import sd15_model
+from x2hdr_lib.models import checkpoint, devices, layouts, lora_files, speedups, tokenizer
 from x2hdr_lib.models.model_parts import CLIP, T5, TRANSFORMER, UNET, VAE, WORDS, Part
 from x2hdr_lib.models.picture_options import Options
+from x2hdr_lib.models.registry import MODELS
 
 
 class Text(NamedTuple):
@@ -43,9 +43,7 @@ def repeat_to(x: Tensor, count: int) -> Tensor:
 
 
 class Backbone:
-    home: str  # where its weights are by default
-    lora_home: str  # and its LoRAs
-    tasks: tuple[str, ...]
+    name: str
     denoiser_part: Part
     lora_layers: str  # a regular expression for the layers that a text LoRA trains
     size: int  # the default side of a picture
@@ -54,9 +52,9 @@ class Backbone:
     patch: int  # latent positions along the side of one token
 
     def __init__(self, weights: str | None, device: torch.device, dtype: torch.dtype) -> None:
-        self.source = checkpoint.Source(weights or self.home)
+        self.source = checkpoint.Source(weights or MODELS[self.name].weights)
         self.device, self.dtype = device, dtype
-        self.adapter = lora.Adapter()
+        self.adapter = lora_files.Adapter()
         self.texts: dict[str, Text] = {}
         self.workload = devices.Workload(self.size**2)  # what a network must leave memory for when it loads
 
@@ -110,7 +108,7 @@ class Backbone:
         return self.vae.config.stride * self.patch
 
     @cached_property
-    def vae(self) -> vae.VAE:
+    def vae(self) -> sd15_model.VAE:
         """It samples in float32: in bfloat16 its output has too few levels, and shadows band (Sec. D.10)."""
         return self.read(VAE).to(self.device, torch.float32)
 
@@ -149,18 +147,24 @@ class Backbone:
         devices.place(network, self.device, dtype, self.workload.reserve, None if self.workload.training else on_demand)
         return network
 
+    def write_lora(self, path: Path, network: nn.Module, header: dict[str, str]) -> None:
+        """The side branches of the denoiser in PEFT's naming, or those of the condition's twin in the authors'."""
+        part = self.denoiser_part
+        naming = (f"{part.folder}.", part.layout) if network is self.denoiser else ("", layouts.EASYCONTROL)
+        lora_files.write(path, network, *naming, header)
+
     def lora_targets(self) -> dict[str, tuple[nn.Module, list[layouts.Layout]]]:
         """The networks that a LoRA file may adapt, and the names that it may use for their layers."""
         return {part.folder: (part.blank(self.source), [part.layout]) for part in (self.denoiser_part, CLIP)}
 
 
 class Flux(Backbone):
-    home, lora_home = "black-forest-labs/FLUX.1-dev", "x2hdr/HDR"
-    tasks = ("text", "raw", "ldr")
+    name = "flux"
     denoiser_part = TRANSFORMER
     lora_layers = r"^(double_blocks|single_blocks|modulation\.(text|image|single))\."  # all layers of all blocks
     condition_layers = r"(image|single_blocks\.\d+)\.qkv|image\.out"  # for a RAW or LDR LoRA, only attention
-    size, patch = 512, 2
+    size = 512
+    patch = 2
     guidance = 3.5
     distilled = True
 
@@ -184,11 +188,11 @@ class Flux(Backbone):
         def modulations_at(t: Tensor) -> list[Tensor]:
             return network.modulation(t, guidance, repeat_to(text.pooled, len(t)))
 
-        modulations = tabulated(modulations_at, times, len(tokens), self.device) if times else modulations_at
-        memory = None
+        modulations = speedups.tabulated(modulations_at, times, len(tokens), self.device) if times else modulations_at
+        kv_cache = None
         if condition is not None:  # it holds no noise, so its time is 0
-            memory = self.condition_reader.remember(condition, modulations(condition.new_zeros(len(condition))))
-        return lambda z, t: network(z, repeat_to(tokens, len(z)), modulations(t), memory)
+            kv_cache = self.condition_reader.kv_cache(condition, modulations(condition.new_zeros(len(condition))))
+        return lambda z, t: network(z, repeat_to(tokens, len(z)), modulations(t), kv_cache)
 
     @cached_property
     def condition_reader(self) -> flux_model.Flux:
@@ -206,27 +210,12 @@ class Flux(Backbone):
         return super().lora_targets() | {"transformer": (TRANSFORMER.blank(self.source), names)}
 
 
-Modulations = Callable[[Tensor], list[Tensor]]
-
-
-def tabulated(modulations: Modulations, times: list[float], prompts: int, device: torch.device) -> Modulations:
-    """An exact speed-up for one prompt: the modulations of all these times in one pass, and then a look-up."""
-    known = torch.tensor(sorted({*times, 0.0}, reverse=True), device=device)  # a condition asks for time 0
-    table = modulations(known.repeat(prompts))
-
-    def look_up(t: Tensor) -> list[Tensor]:
-        rows = (known - t[:, None]).abs().argmin(dim=1)
-        rows += len(known) * (torch.arange(len(t), device=device) * prompts // len(t))
-        return [block[rows] for block in table]
-
-    return look_up
-
-
 class Nano(Flux):
     """FLUX's transformer at a 2,500th of its size, with a bag of words for a text encoder."""
 
-    home = lora_home = str(ASSETS / "nano")
-    size, guidance = 64, 2.0
+    name = "nano"
+    size = 64
+    guidance = 2.0
     distilled = False
 
     def encode_text(self, prompts: Iterable[str]) -> Iterator[Text]:
@@ -246,11 +235,12 @@ class Nano(Flux):
 class SD15(Backbone):
     """Sec. D.5. It is a DDPM: its times are whole timesteps from 0 to 999, and its solver is always DDIM."""
 
-    home = "stable-diffusion-v1-5/stable-diffusion-v1-5"
-    tasks = ("text",)
+    name = "sd15"
     denoiser_part = UNET
     lora_layers = r"\.attentions\."
-    size, patch, guidance = 512, 1, 7.5
+    size = 512
+    patch = 1
+    guidance = 7.5
 
     def encode_text(self, prompts: Iterable[str]) -> Iterator[Text]:
         return map(self.clip_encoder(), prompts)
@@ -267,4 +257,4 @@ class SD15(Backbone):
         return lambda z, t: self.denoiser(z, t, repeat_to(text.tokens, len(z)))
 
 
-BACKBONES: dict[str, type[Backbone]] = {"flux": Flux, "sd15": SD15, "nano": Nano}
+BACKBONES: dict[str, type[Backbone]] = {kind.name: kind for kind in (Flux, SD15, Nano)}

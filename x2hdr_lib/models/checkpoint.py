@@ -16,11 +16,11 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from lora import Network
 from x2hdr_lib.models import layouts
 from x2hdr_lib.pictures import files
 
 FORMAT_VERSION = 1
-Network = TypeVar("Network", bound=nn.Module)
 Config = TypeVar("Config")
 
 
@@ -138,3 +138,9 @@ def fill(model: Network, tensors: Mapping[str, Tensor], layout: layouts.Layout) 
 
 def export(model: nn.Module, layout: layouts.Layout, dtype: torch.dtype) -> dict[str, Tensor]:
     return {layouts.rename(name, layout): tensor.to(dtype) for name, tensor in model.state_dict().items()}
+
+
+def write_network(
+    path: Path, model: nn.Module, layout: layouts.Layout, dtype: torch.dtype, header: Mapping[str, str]
+) -> None:
+    write(path, {layouts.rename(name, layout): tensor.to(dtype) for name, tensor in model.state_dict().items()}, header)

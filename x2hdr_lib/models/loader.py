@@ -10,12 +10,10 @@ from pathlib import Path
 
 import torch
 
-import lora
 import pu21
-from x2hdr_lib.models import checkpoint, devices, prompts
+from x2hdr_lib.models import checkpoint, devices, lora_files, prompts
 from x2hdr_lib.models.backbones import BACKBONES, Backbone
-
-TASKS = {name: kind.tasks for name, kind in BACKBONES.items()} | {"pixel": ("raw", "ldr"), "none": ("raw", "ldr")}
+from x2hdr_lib.models.registry import MODELS
 
 
 @dataclass(frozen=True)
@@ -58,9 +56,9 @@ def choose(
     header = checkpoint.read(file)[1] if file else {}
     name = model or header.get("model") or ("flux" if task == "text" or file else "pixel")
     weights = weights or header.get("weights")
-    if name not in TASKS:
-        raise ValueError(f"there is no model {name}: choose from {', '.join(TASKS)}")
-    if task not in TASKS[name]:
+    if name not in MODELS:
+        raise ValueError(f"there is no model {name}: choose from {', '.join(MODELS)}")
+    if task not in MODELS[name].tasks:
         raise ValueError(f"model {name} cannot do {task} to HDR")
     placement = devices.choose(device, dtype)
 
@@ -82,7 +80,7 @@ def choose(
     refuse_slow_download(name, weights, device)
 
     if not lora:
-        file = checkpoint.Source(BACKBONES[name].lora_home).file(f"{task}2hdr_lora.safetensors")
+        file = checkpoint.Source(MODELS[name].loras).file(f"{task}2hdr_lora.safetensors")
     return Choice(name, task, *placement, weights, file, Path(vae) if vae else None, encoding, trigger)
 
 
@@ -114,8 +112,8 @@ def refuse_slow_download(name: str, weights: str | None, device: str | None) -> 
         )
 
 
-def read_lora(file: Path, backbone: Backbone, task: str) -> lora.Adapter:
-    adapter = lora.read(file, backbone.lora_targets())
+def read_lora(file: Path, backbone: Backbone, task: str) -> lora_files.Adapter:
+    adapter = lora_files.read(file, backbone.lora_targets())
     if adapter.conditional != (task != "text"):
         raise ValueError(f"{file} was trained for task {'raw or ldr' if adapter.conditional else 'text'}, not {task}")
     return adapter

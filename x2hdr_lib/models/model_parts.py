@@ -14,8 +14,7 @@ from torch import nn
 
 import flux_model
 import sd15_model
-import vae
-from x2hdr_lib.models import checkpoint, layouts, text_encoder
+from x2hdr_lib.models import checkpoint, layouts, speedups, text_encoder
 from x2hdr_lib.pictures import files
 
 
@@ -28,7 +27,8 @@ class Part(NamedTuple):
 
     def blank(self, source: checkpoint.Source) -> Any:
         """The network with shapes but no weights."""
-        return checkpoint.blank(self.network, checkpoint.to_config(self.config, source.config(self.folder)))
+        config = checkpoint.to_config(self.config, source.config(self.folder))
+        return speedups.apply(checkpoint.blank(self.network, config))
 
     def read(self, source: checkpoint.Source) -> Any:
         """The network on its memory-mapped weights."""
@@ -36,13 +36,14 @@ class Part(NamedTuple):
 
     def write(self, root: Path, network: Any) -> None:
         files.write(root / self.folder / "config.json", json.dumps(asdict(network.config), indent=2).encode())
-        tensors = checkpoint.export(network, self.layout, torch.float16)
-        checkpoint.write(root / self.folder / f"{self.stem}.safetensors", tensors, {})
+        checkpoint.write_network(
+            root / self.folder / f"{self.stem}.safetensors", network, self.layout, torch.float16, {}
+        )
 
 
-VAE = Part("vae", "diffusion_pytorch_model", vae.VAE, vae.Config, layouts.VAE)
+VAE = Part("vae", "diffusion_pytorch_model", sd15_model.VAE, sd15_model.VAEConfig, layouts.VAE)
 TRANSFORMER = Part("transformer", "diffusion_pytorch_model", flux_model.Flux, flux_model.Config, layouts.FLUX)
-UNET = Part("unet", "diffusion_pytorch_model", sd15_model.UNet, sd15_model.Config, layouts.UNET)
+UNET = Part("unet", "diffusion_pytorch_model", sd15_model.UNet, sd15_model.UNetConfig, layouts.UNET)
 CLIP = Part("text_encoder", "model", text_encoder.CLIP, text_encoder.CLIPConfig, layouts.CLIP)
 T5 = Part("text_encoder_2", "model", text_encoder.T5, text_encoder.T5Config, layouts.T5)
 WORDS = Part("text_encoder", "model", text_encoder.Words, text_encoder.WordsConfig, [])

@@ -11,7 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from layers import Attention, attend, split_heads
+from flux_model import attend, split_heads
+from sd15_model import Attention
 
 
 @dataclass(frozen=True)
