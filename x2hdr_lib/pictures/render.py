@@ -1,18 +1,146 @@
-"""From scene light to what a screen shows."""
+"""From scene light to what a screen shows. Scene light has no upper limit and looks flat, so it needs a `Look`.
 
+    scene light -> into the gamut -> exposure -> contrast -> HDR rendition -> roll-off -> SDR rendition
+
+Both renditions are linear with the screen's ordinary white at 1, and are equal in shadows and mid-tones. Pictures are
+rendered as NumPy arrays (3, rows, W), a few rows at a time, so that every step works in the processor's cache.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
 import torch
 from torch import Tensor
 
 from x2hdr_lib.pictures import rgb
 
+WHITE_NITS = 203.0  # where HDR formats put the screen's ordinary white (ITU-R BT.2408)
+HDR_LIMIT = 10_000 / WHITE_NITS  # and where they end
+SPILL = 0.04  # the share of a channel's light above white that goes to all three
+
+
+class Table:
+    """A function of positive float32 values as a look-up table. A float's top bits are 256 steps to each stop."""
+
+    def __init__(self, function: Callable[[np.ndarray], np.ndarray], dtype: type = np.float32) -> None:
+        middles = (np.arange(255 << 8, dtype=np.int32) << 15 | 1 << 14).view(np.float32)
+        self.values: np.ndarray = function(middles.astype(np.float64)).astype(dtype)
+
+    def __call__(self, x: np.ndarray) -> np.ndarray:
+        return self.values.take(x.view(np.int32) >> 15, mode="clip")  # negative values count as 0
+
+
+def bands(height: int, width: int) -> Iterator[slice]:
+    rows = max(1, 2**15 // width)
+    return (slice(top, top + rows) for top in range(0, height, rows))
+
+
+def sample(picture: Tensor) -> Tensor:
+    """Evenly spaced pixels, about 256 x 256, for statistics."""
+    step = max(1, round(math.sqrt(picture[0].numel()) / 256))
+    return picture[:, ::step, ::step].float().contiguous()
+
+
+def roll_off(x: np.ndarray, knee: float, top: float) -> np.ndarray:
+    """Leave values below `knee`, and bend those from there to `top` so that they end at 1, with no kink."""
+    bend = 1 / (1 - knee) - 1 / (max(top, 1) - knee)
+    low = np.minimum(x, knee)
+    over = x - low
+    over /= 1 + bend * over
+    over += low
+    return np.minimum(over, 1, out=over)
+
+
+def add_contrast(x: np.ndarray, contrast: float | np.ndarray) -> np.ndarray:
+    """A power around middle grey, which deepens shadows and colours. Far above white it becomes a plain gain."""
+    return x * (x / (1 + x) * (1 + rgb.MIDDLE_GREY) / rgb.MIDDLE_GREY) ** (contrast - 1)
+
+
+def saturation(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """0 for grey, 1 at the edge of the gamut and more outside, where a channel is negative; and the largest channel."""
+    largest = np.maximum(x.max(0), 1e-12)
+    return 1 - x.min(0) / largest, largest
+
+
+@dataclass(frozen=True)
+class Look:
+    """The defaults only make room for highlights, and change nothing else."""
+
+    gain: float = 1.0
+    contrast: float = 1.0
+    knee: float = 0.5  # the SDR rendition rolls off above this
+    white: tuple[float, float] = (1.0, 6.0)  # and is white at the picture's peak, held within this range
+    peak: float = 1.0  # the picture's largest value, in scene light
+    most_saturated: float = 1.0  # what is brought to the edge of the gamut
+
+    def fitted(self, linear: Tensor, peak: float) -> "Look":
+        """Compress only as much as this picture needs. One that fits the screen stays as it is."""
+        amount, largest = saturation(sample(linear).numpy())
+        visible = amount[largest * self.gain > 0.05]  # in the shadows, noise has any saturation
+        most = float(np.quantile(visible, 0.999)) if visible.size else 1.0
+        return replace(self, peak=max(peak, 0.0), most_saturated=min(most, 2.0))
+
+    @cached_property
+    def top(self) -> float:
+        """The peak after exposure and contrast."""
+        return float(add_contrast(np.array(self.peak * self.gain), self.contrast))
+
+    @cached_property
+    def curve(self) -> Table:
+        top = self.top / HDR_LIMIT
+        return Table(lambda x: HDR_LIMIT * roll_off(add_contrast(x * self.gain, self.contrast) / HDR_LIMIT, 0.5, top))
+
+    def hdr(self, x: np.ndarray) -> np.ndarray:
+        """Cutting negative channels would shift hues and flatten detail, so colours move towards grey instead."""
+        if self.most_saturated > 1:
+            amount, largest = saturation(x)
+            np.maximum(amount, 0.5, out=amount)
+            x = x - largest
+            x *= roll_off(amount, 0.85, self.most_saturated) / amount
+            x += largest
+        return self.curve(x)
+
+    def sdr(self, hdr: np.ndarray) -> np.ndarray:
+        """As on film, each channel rolls off alone, and a bright light pales however pure its colour is."""
+        spill = SPILL * np.maximum(hdr.max(0) - 1, 0)
+        return roll_off(hdr + spill, self.knee, float(np.clip(self.top, *self.white)))
+
+
+CAMERA = Look(contrast=1.45, knee=0.25, white=(3.0, 6.0))  # an S-curve like that of a camera's own JPEG
+
 
 def auto_exposure(linear: Tensor) -> float:
     """The gain for a picture with no scale of its own: middle grey on average, unless that burns a tenth of it."""
-    step = max(1, max(linear.shape[1:]) // 256)
-    light = rgb.luminance(linear[:, ::step, ::step].float()).flatten()
+    light = rgb.luminance(sample(linear)).flatten()
     light = light[(light > 0) & light.isfinite()]
     if not len(light):
         return 1.0
     bright = rgb.quantile(light, 0.9)
     average = float(torch.log(light.clamp(bright / 64, bright)).mean().exp())
     return min(rgb.MIDDLE_GREY / average, 0.8 / bright)
+
+
+def default_look(linear: Tensor, baseline: float) -> Look:
+    """For a RAW with no preview: its BaselineExposure, and for a dark picture half of what it lacks, up to 1.5 stops."""
+    lacking = math.log2(auto_exposure(linear)) - baseline
+    return replace(CAMERA, gain=2 ** (baseline + min(max(lacking / 2, 0), 1.5)))
+
+
+def matched_look(linear: Tensor, preview: Tensor, default: Look) -> Look:
+    """The exposure and contrast that give the tones of a camera's sRGB preview.
+
+    Histograms are compared, so the two need no alignment. They are those of each pixel's largest channel, which goes
+    through the curves as grey does.
+    """
+    shares = np.linspace(0.05, 0.99, 32)
+    ours, theirs = (np.quantile(sample(x).amax(0).clamp(min=0).numpy(), shares) for x in (linear, preview))
+    stops, contrast = np.meshgrid(np.arange(-5, 5, 0.05), np.arange(1, 2, 0.05))
+    tones = add_contrast(ours * default.gain * 2 ** stops[..., None], contrast[..., None])
+    tones = roll_off(tones, default.knee, sum(default.white) / 2)
+    error = np.square(rgb.to_srgb(torch.from_numpy(tones)).numpy() - theirs).mean(-1)
+    doubt = 1e-5 * stops**2 + 2e-4 * (contrast - default.contrast) ** 2  # decides where a flat preview cannot
+    best = (error + doubt).argmin()
+    return replace(default, gain=default.gain * 2 ** float(stops.flat[best]), contrast=float(contrast.flat[best]))
