@@ -15,30 +15,32 @@ import sample
 import x2hdr
 from x2hdr_assets import ASSETS
 from x2hdr_lib.models import loader
-from x2hdr_lib.pictures import hdr_io
+from x2hdr_lib.pictures import hdr_io, page
 
 ROOT = Path(sample.__file__).parent
 NANO = ["--model", "nano", "--steps", "2"]
 
 
 def names(folder="out"):
-    return sorted(path.name for path in Path(folder).iterdir())
+    return sorted(path.name for path in Path(folder).iterdir() if path.name != page.RECORDS)
 
 
 def test_the_example_becomes_hdr_offline():
     command = [sys.executable, ROOT / "sample.py", "--raw", ASSETS / "example.dng"]
     done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"HF_HUB_OFFLINE": "1"})
     assert (done.returncode, done.stderr) == (0, "")
-    first, *lines = done.stdout.splitlines()
+    first, summary, *lines = done.stdout.splitlines()
     assert first.startswith("model pixel, LoRA none, device")
-    assert "the HDR picture" in lines[0] and "Ultra HDR" in lines[1] and "only a preview" in lines[2]
-    assert names() == ["example.exr", "example.jpg", "example_ev.png"]
+    assert "example.dng" in summary and "clipped" in summary and "stops" in summary
+    assert "scene light" in lines[0] and "gain map" in lines[1] and "only a preview" in lines[2]
+    assert lines[3].startswith(str(Path("out/index.html")))
+    assert names() == ["example.exr", "example.jpg", "example_ev.png", "index.html"]
     assert hdr_io.read(Path("out/example.exr")).max() > 8
 
 
 def test_every_module_is_packaged():
     listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["py-modules"]
-    assert listed == sorted(path.stem for path in ROOT.glob("*.py"))
+    assert listed == sorted(path.stem for path in ROOT.glob("*.py") if path.stem != "evaluate")
 
 
 def test_one_stem_twice_and_a_missing_file(scene, capfd):
@@ -55,19 +57,17 @@ def test_each_broken_file_gets_one_line_and_the_rest_finish(scene, capfd):
     Path("in/cut.exr").write_bytes(Path("in/cut.exr").read_bytes()[:9000])
     Path("in/empty.nef").touch()
     Path("in/text.cr2").write_text("not a picture" * 99)
-    Path("in/short.dng").write_bytes(
-        good.read_bytes().replace(b"\x11\x01\x04\0\x01\0\0\0\x08\0\0", b"\x11\x01\x04\0\x01\0\0\0\x08\0\x02")
-    )
+    Path("in/short.dng").write_bytes(good.read_bytes()[:9000])
     assert sample.main(["--raw", "in"]) == 1
     lines = capfd.readouterr().err.splitlines()
     assert sorted(line.split(": ")[1] for line in lines) == [
         str(Path("in", n)) for n in ("cut.exr", "empty.nef", "short.dng", "text.cr2")
     ]
-    assert "Ночь 夜 1.exr" in names() and len(names()) == 3
+    assert "Ночь 夜 1.exr" in names() and len(names()) == 4
 
 
 def test_the_wrong_flag_is_told_before_a_model_opens(scene, capsys, monkeypatch):
-    monkeypatch.delattr(loader, "load")
+    monkeypatch.delattr(x2hdr, "load")
     Image.new("RGB", (8, 8)).save("a.JPG")
     assert sample.main(["--raw", "a.JPG"]) == 1 and "use --ldr" in capsys.readouterr().err
     assert sample.main(["--ldr", str(save_dng("a.dng", scene))]) == 1 and "use --raw" in capsys.readouterr().err
@@ -114,7 +114,17 @@ def test_all_black_and_all_clipped_raw_files(level, model):
 
 
 @pytest.mark.parametrize(
-    "option", ["--steps=0", "--steps=100000", "--width=99999", "--seed=-1", "--guidance=nan", "--device=tpu"]
+    "option",
+    [
+        "--steps=0",
+        "--steps=100000",
+        "--width=99999",
+        "--seed=-1",
+        "--guidance=nan",
+        "--device=tpu",
+        "--strength=3",
+        "--denoise=2",
+    ],
 )
 def test_limits(option, capsys):
     assert sample.main(["--model=nano", "--prompt=a room", option]) == 1

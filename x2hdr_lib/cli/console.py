@@ -4,14 +4,18 @@ An error that the user can mend is a ValueError or an OSError whose message says
 """
 
 import argparse
+import errno
 import io
 import math
 import os
 import shlex
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from typing import Any, TextIO, cast
 
 INTERRUPTED = 130
+MEMORY_ADVICE = "close other programs, or work at a smaller size"
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
@@ -33,15 +37,24 @@ def command(name: str, *arguments: object) -> str:
     return f"{program} {shlex.join(map(str, arguments))}"
 
 
-def explain(error: Exception) -> str:
-    """One line for a failure that the user can mend. Anything else is a bug, and is raised again with its traceback."""
-    if isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and "memory" in str(error).lower()):
-        return "out of memory: close other programs, or lower --width and --height (to train, raise --accumulate)"
+def out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and "memory" in str(error).lower())
+
+
+def explain(error: Exception, memory_advice: str) -> str | None:
+    """One line for a failure that the user can mend, or None."""
+    if out_of_memory(error):
+        return f"out of memory: {memory_advice}"
     if isinstance(error, OSError) and error.strerror:
         return f"{error.strerror}: {error.filename}" if error.filename else error.strerror
-    if isinstance(error, OSError | ValueError):
-        return " ".join(str(error).split())
-    raise error
+    return " ".join(str(error).split()) if isinstance(error, OSError | ValueError) else None
+
+
+def say(line: str, file: TextIO | None = None) -> None:
+    """Print above a progress bar."""
+    from tqdm import tqdm
+
+    tqdm.write(line, file)
 
 
 class Failures:
@@ -50,23 +63,78 @@ class Failures:
     def __init__(self) -> None:
         self.reasons: dict[str, str] = {}
 
-    def report(self, name: object, error: Exception) -> None:
-        from tqdm import tqdm  # prints above a progress bar
+    def report(self, name: object, error: Exception, memory_advice: str = MEMORY_ADVICE) -> None:
+        """A damaged file can make a library raise anything at all, so every error counts."""
+        reason = explain(error, memory_advice) or " ".join(f"failed with {type(error).__name__}: {error}".split())
+        if self.reasons.get(str(name)) != reason:
+            say(f"error: {name}: {reason}", sys.stderr)
+        self.reasons[str(name)] = reason
 
-        self.reasons[str(name)] = explain(error)
-        tqdm.write(f"error: {name}: {self.reasons[str(name)]}", file=sys.stderr)
+
+class Unbreakable:
+    """A stream that outlives its reader, so that `| head -1` or a closed terminal does not stop the work."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self.stream = stream
+        if isinstance(stream, io.TextIOWrapper):  # nor must a file name that the terminal cannot show
+            stream.reconfigure(errors="backslashreplace")
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
+
+    def write(self, text: str) -> int:
+        try:
+            self.stream.write(text)
+            self.stream.flush()
+        except OSError as error:
+            if error.errno not in (errno.EPIPE, errno.EIO, errno.EINVAL):  # the last is Windows' closed pipe
+                raise
+            discard(self.stream.fileno())
+        return len(text)
 
 
-def guard(run: Callable[[argparse.Namespace], int], args: argparse.Namespace) -> int:
-    """Run a command, and turn its failure or Ctrl-C into a line and an exit status."""
+def discard(descriptor: int) -> None:
+    with open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), descriptor)
+
+
+@contextmanager
+def streams(quiet: bool) -> Iterator[None]:
+    """`quiet` hides what LibRaw and OpenEXR print past Python, straight to descriptor 2, about a damaged file."""
+    with ExitStack() as stack:
+        errors = sys.stderr
+        if quiet:
+            terminal = os.dup(2)
+            if errors is sys.__stderr__:
+                errors = open(terminal, "w", encoding=errors.encoding, closefd=False)  # noqa: SIM115 (loggers keep it)
+            else:
+                stack.callback(os.close, terminal)
+            stack.callback(os.dup2, terminal, 2)
+            discard(2)
+        stack.enter_context(redirect_stdout(cast(TextIO, Unbreakable(sys.stdout))))
+        stack.enter_context(redirect_stderr(cast(TextIO, Unbreakable(errors))))
+        yield
+
+
+def guard(
+    run: Callable[[argparse.Namespace], int],
+    args: argparse.Namespace,
+    memory_advice: str = MEMORY_ADVICE,
+    quiet: bool = False,
+) -> int:
+    """Run a command with the settings of the whole process, and turn a failure or Ctrl-C into a line and a status."""
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # read by torch on Linux: huge pages for large tensors
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a file name that the terminal cannot show must not stop the run
-        sys.stdout.reconfigure(errors="backslashreplace")
-    try:
-        return run(args)
-    except KeyboardInterrupt:
-        print("interrupted", file=sys.stderr)
-        return INTERRUPTED
-    except Exception as error:
-        print(f"error: {explain(error)}", file=sys.stderr)
-        return 1
+    with streams(quiet):
+        try:
+            from x2hdr_lib.pictures import hdr_io  # imports torch, so it follows the line above
+
+            hdr_io.use_all_cores()
+            return run(args)
+        except KeyboardInterrupt:
+            print("interrupted", file=sys.stderr)
+            return INTERRUPTED
+        except Exception as error:
+            if (reason := explain(error, memory_advice)) is None:
+                raise
+            print(f"error: {reason}", file=sys.stderr)
+            return 1

@@ -22,15 +22,20 @@ def with_trigger(prompt: str, trigger: str = TRIGGER) -> str:
 
 
 def parse(line: str) -> tuple[str, dict[str, Any]]:
-    """A prompt and the options at its end. Any other dashes belong to the prompt."""
+    """A prompt and the options at its end, as --d 7, --d=7 or --seed 7. Other dashes belong to the prompt."""
+    known = OPTIONS | {name: (name, kind) for name, kind in OPTIONS.values()}
     options: dict[str, Any] = {}
-    while match := re.search(r"\s+--([whdsg])\s+(\S+)\s*$", line):
-        name, kind = OPTIONS[match[1]]
+    while match := re.search(rf"(?<!\S)--({'|'.join(known)})(?:[\s=]+|(?=\d))(\S+)\s*$", line, re.IGNORECASE):
+        name, kind = known[match[1].lower()]
         try:
             options.setdefault(name, kind(match[2]))
         except ValueError:
             raise ValueError(f"--{match[1]} {match[2]} is not a valid {name}") from None
         line = line[: match.start()]
+    # What still looks like an option is unknown, misplaced or lacks its value, or an editor has joined its two dashes.
+    if stray := re.search(rf"(?<!\S)(--[a-z-]*[a-z][\s=]+\d|(--|[–—])({'|'.join(known)})([\s=]+\d|\s*$))\S*", line):
+        names = ", ".join(f"--{name}" for name, _ in OPTIONS.values())
+        raise ValueError(f"cannot use {stray[0].strip()}: a line may end in {names}, each with a number")
     return line.strip(), options
 
 
