@@ -1,6 +1,6 @@
 """A RAW file or a photo as linear values, with a mask of what clipped: what every model starts from."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from x2hdr_lib.pictures import rgb
+
+FLIPS = {2: 1, 3: 3, 4: 2, 5: 4, 6: 6, 7: 7, 8: 5}  # EXIF's orientations as LibRaw's
 
 
 @dataclass
@@ -27,6 +29,7 @@ class Capture:
     noise: tuple[float, float] | None = None  # the shot and read of denoise.py, before white balance
     path: Path | None = None  # the file that it was read from
     is_hdr: bool = False  # a gain map, PQ or HLG: the file holds its own highlights, and needs no model
+    shading: Tensor | None = None  # (3, H, W) float16: the gains already applied to undo a lens's dark corners
 
     @property
     def size(self) -> tuple[int, int]:
@@ -37,14 +40,19 @@ class Capture:
         """The level at which the first channel clips."""
         return float(self.ceiling.min())
 
+    @property
+    def limit(self) -> Tensor:
+        """Where each value clips: the `ceiling`, raised with the values wherever `shading` raised them."""
+        return self.ceiling if self.shading is None else self.ceiling * self.shading
+
     def rec709(self) -> Tensor:
         """All that was measured. Clipped lamps are magenta in it, since green stopped below red and blue."""
         return rgb.transform(self.matrix, self.linear)
 
     def plain(self, gains: Tensor | None = None) -> Tensor:
         """Rec.709 as an ordinary developer gives it, with every channel cut where the first one clips."""
-        linear, ceiling = (self.linear, self.ceiling) if gains is None else (self.linear * gains, self.ceiling * gains)
-        return rgb.transform(self.matrix, linear.clamp(max=ceiling.min()))
+        linear, limit = (self.linear, self.limit) if gains is None else (self.linear * gains, self.limit * gains)
+        return rgb.transform(self.matrix, linear.clamp(max=limit.amin(0)))
 
     def from_daylight(self, rec709: Tensor) -> Tensor:
         """A picture at the daylight balance, as the paper's models draw it, to this capture's RGB and balance."""
@@ -53,8 +61,26 @@ class Capture:
 
     def shrunk(self, size: Sequence[int]) -> "Capture":
         """At a model's working size, where `clipped` is the share of each pixel that clipped."""
-        clipped = torch.cat([rgb.resize(plane[None].float(), size) for plane in self.clipped])
-        return replace(self, linear=rgb.resize(self.linear, size), clipped=clipped.clamp(0, 1))
+        small = self.mapped(lambda picture: resized(picture, size))
+        return replace(small, clipped=small.clipped.clamp(0, 1))
 
     def window(self, rows: slice, columns: slice) -> "Capture":
-        return replace(self, linear=self.linear[:, rows, columns], clipped=self.clipped[:, rows, columns])
+        return self.mapped(lambda picture: picture[:, rows, columns])
+
+    def mapped(self, function: Callable[[Tensor], Tensor]) -> "Capture":
+        """With a change of geometry applied to everything that has pixels."""
+        shading = None if self.shading is None else function(self.shading)
+        return replace(self, linear=function(self.linear), clipped=function(self.clipped), shading=shading)
+
+
+def resized(picture: Tensor, size: Sequence[int]) -> Tensor:
+    """Float16 is narrowed a band at a time, so that it never exists as float32 at full size."""
+    if picture.dtype != torch.float32:
+        picture = torch.cat([rgb.resize(band.float(), (band.shape[1], size[1])) for band in picture.split(64, 1)], 1)
+    return rgb.resize(picture, size)
+
+
+def upright(picture: Tensor, flip: int) -> Tensor:
+    """Apply LibRaw's orientation code, whose three bits mirror, turn over and transpose."""
+    view = picture.numpy()[:, :: -1 if flip & 2 else 1, :: -1 if flip & 1 else 1]
+    return torch.from_numpy((view.transpose(0, 2, 1) if flip & 4 else view).copy()) if flip else picture

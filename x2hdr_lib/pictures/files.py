@@ -64,6 +64,17 @@ def read_picture(path: Path) -> bytes:
     return path.read_bytes()
 
 
+@contextmanager
+def decoding() -> Iterator[None]:
+    """A decoder may raise anything at a damaged file. Callers get a ValueError."""
+    try:
+        yield
+    except Exception as error:
+        if type(error) in (ValueError, MemoryError) or getattr(error, "errno", None):  # these name their own cause
+            raise
+        raise ValueError(f"damaged or cut off ({error})") from error
+
+
 def read_text(path: Path) -> str:
     try:
         return path.read_text("utf-8-sig")

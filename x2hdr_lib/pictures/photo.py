@@ -17,11 +17,10 @@ import torch
 from PIL import Image, ImageCms, UnidentifiedImageError
 from torch import Tensor
 
-from x2hdr_lib.pictures import camera, files, rgb
-from x2hdr_lib.pictures.capture import Capture
+from x2hdr_lib.pictures import files, rgb
+from x2hdr_lib.pictures.capture import FLIPS, Capture, upright
 
 SUFFIXES = {".jpg", ".jpeg", ".png", ".tif", ".tiff", ".webp", ".bmp"}
-FLIPS = {2: 1, 3: 3, 4: 2, 5: 4, 6: 6, 7: 7, 8: 5}  # EXIF's orientations as LibRaw's
 BITS, COLOUR_SPACE, ORIENTATION, CHANNELS, PLANAR, NUMBER_FORMAT = 258, 262, 274, 277, 284, 339  # TIFF and EXIF tags
 Image.MAX_IMAGE_PIXELS = None  # files.check_size sets the limit
 
@@ -69,7 +68,7 @@ def decode(image: Image.Image, data: bytes) -> Capture:
     if hdr := apply_gain_map(data, linear, matrix):
         (linear, matrix), clipped = hdr, torch.zeros_like(clipped)
     ceiling = linear.max().clamp(min=1).expand(3, 1, 1)
-    return Capture(camera.upright(linear, flip), camera.upright(clipped, flip), ceiling, matrix, is_hdr=bool(hdr))
+    return Capture(upright(linear, flip), upright(clipped, flip), ceiling, matrix, is_hdr=bool(hdr))
 
 
 def pixels(image: Image.Image, data: bytes) -> np.ndarray:

@@ -13,7 +13,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from x2hdr_lib.pictures import camera, dng_writer, rgb
+from x2hdr_lib.pictures import dng_writer, raw, rgb
 from x2hdr_lib.pictures.dng_writer import RGGB, SHORT, TEXT, Tags
 
 CAMERAS = np.array([  # XYZ to camera RGB, as published in DNG files
@@ -33,7 +33,7 @@ class Sensor:
 
     def sees(self, linear: Tensor) -> Tensor:
         """Rec.709 to this camera's balanced RGB."""
-        return rgb.transform(camera.rec709_to_camera(CAMERAS[self.model]), linear).clamp(min=0)
+        return rgb.transform(raw.rec709_to_camera(CAMERAS[self.model]), linear).clamp(min=0)
 
     @property
     def gains(self) -> Tensor:
