@@ -74,7 +74,7 @@ def describe(picture: Export, source: str) -> tuple[dict[str, Any], bytes]:
         "size": picture.linear.shape[:0:-1],  # width, height
         "shown": after.shape[:0:-1],
         "gain": gain,
-        "ev": -min(3, math.ceil(highlights)),  # the page opens dark enough to show what lies above white
+        "ev": -min(2, math.ceil(highlights)),  # the page opens dark enough to show what lies above white
         "fused": previews.invented is not None,
         "thumbnail": base64.b64encode(thumbnail.getvalue()).decode(),
     }
