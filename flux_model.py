@@ -98,7 +98,7 @@ def rope_table(text_length: int, rows: int, columns: int, axes: tuple[int, ...],
 
 def apply_rope(x: Tensor, rope: Tensor) -> Tensor:
     pairs = torch.view_as_complex(x.float().unflatten(-1, (-1, 2)))
-    return torch.view_as_real(pairs * rope).flatten(-2).to(x.dtype)
+    return torch.view_as_real(pairs * rope).flatten(-2)
 
 
 def modulate(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
@@ -114,10 +114,12 @@ class JointAttention(nn.Module):
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, rope: Tensor, cached: KeysValues | None
     ) -> tuple[Tensor, KeysValues]:
-        q, k = apply_rope(q, rope), apply_rope(k, rope)
+        q, k = (apply_rope(x, rope).to(v.dtype) for x in (q, k))
         if cached is None:
             return self.attend(q, k, v), (k, v)
-        return self.attend(q, torch.cat([k, cached[0]], dim=2), torch.cat([v, cached[1]], dim=2)), (k, v)
+        # The 1 * gives the cache a gradient of its own. A view of the concatenation's would keep all of that in memory.
+        keys, values = (torch.cat([own, 1 * other], dim=2) for own, other in zip((k, v), cached, strict=True))
+        return self.attend(q, keys, values), (k, v)
 
 
 class QKV(nn.Module):

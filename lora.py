@@ -22,7 +22,7 @@ Network = TypeVar("Network", bound=nn.Module)
 class Update(NamedTuple):
     A: Tensor  # (r, in), called "down" in files
     B: Tensor  # (out, r), "up"
-    scale: float = 1.0  # alpha / r; we train with alpha = r
+    scale: float = 1.0  # alpha / r
     on_output: bool = False  # a quirk of the authors' conditional LoRA: one branch reads its layer's output, not input
 
 
@@ -52,15 +52,18 @@ class LoRALinear(nn.Module):
         return torch.addmm(y.flatten(0, -2), down, B.T, alpha=self.scale).view(y.shape)  # y + scale * down B^T, fused
 
 
-def fresh(model: nn.Module, pattern: str = "", rank: int = 4, conditional: bool = False) -> dict[str, Update]:
+def fresh(
+    model: nn.Module, pattern: str = "", rank: int = 4, conditional: bool = False, alpha: float | None = None
+) -> dict[str, Update]:
     """Updates to train, for the layers whose names match. B starts at zero, so the model starts unchanged."""
     updates = {}
+    scale = 1.0 if alpha is None else alpha / rank
     for name, (outputs, inputs) in adaptable(model).items():
         if not re.search(pattern, name):
             continue
         # Any small random A would do. These are the choices of the authors' two trainers.
         A = torch.randn(rank, inputs) / rank if conditional else (2 * torch.rand(rank, inputs) - 1) / inputs**0.5
-        updates[name] = Update(A, torch.zeros(outputs, rank), on_output=conditional and name.endswith(".out"))
+        updates[name] = Update(A, torch.zeros(outputs, rank), scale, on_output=conditional and name.endswith(".out"))
     return updates
 
 
@@ -111,6 +114,7 @@ def adaptable(model: nn.Module) -> dict[str, tuple[int, int]]:
 
 
 def write(*arguments):  # type: ignore  # until its caller has moved
-    from x2hdr_lib.models import lora_files
+    from x2hdr_lib.models import checkpoint, lora_files
 
-    lora_files.write(*arguments)
+    path, model, prefix, layout, header = arguments
+    checkpoint.write(path, lora_files.named(lora_files.branches(model), prefix, layout), header)

@@ -24,8 +24,9 @@ from pu21 import authors_scale, from_model, to_model
 from x2hdr_lib.models import loader, prompts
 from x2hdr_lib.models.backbones import Text
 from x2hdr_lib.models.condition import condition_picture
-from x2hdr_lib.models.devices import Workload
+from x2hdr_lib.models.memory import Workload
 from x2hdr_lib.models.picture_options import Options
+from x2hdr_lib.models.pretrained import offloading
 from x2hdr_lib.pictures import camera, photo, rgb
 from x2hdr_lib.pictures.capture import Capture
 from x2hdr_lib.pictures.export import save
@@ -41,6 +42,7 @@ class LatentModel(Restorer):
         super().__init__(choice)
         self.backbone = loader.open_backbone(choice)
 
+    @offloading
     @torch.no_grad()
     def generate(self, prompt: str, capture: Capture | None, options: Options) -> Tensor:
         """Fig. 3: a prompt, and perhaps a capture, to (3, H, W) cd/m2 at the working size."""
@@ -62,7 +64,7 @@ class LatentModel(Restorer):
 
         # Denoise: the only step that the LoRA changes. The objective is diffusion.FlowMatching, or DDPM for SD-1.5.
         steps = options.steps or 30
-        backbone.workload = Workload(rows * columns)
+        backbone.workload = Workload(rows * columns, conditional=capture is not None)
         velocity = backbone.velocity(text, condition, options.guidance, backbone.objective.sampling_times(noise, steps))
         latent = backbone.objective.sample(velocity, noise, steps, options.solver)
 
@@ -84,7 +86,7 @@ class LatentModel(Restorer):
 
 
 def load(task: str, model: str | None = None, **choices: Any) -> Model:
-    """`task` is text, raw or ldr, and `choices` are weights, lora, vae, device and dtype, as for sample.py."""
+    """`task` is text, raw or ldr, and `choices` are weights, lora, lora_scale, vae, device, dtype and bits."""
     choice = loader.choose(task, model, **choices)
     return {"pixel": PixelModel, "none": Model}.get(choice.name, LatentModel)(choice)
 

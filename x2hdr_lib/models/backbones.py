@@ -1,30 +1,23 @@
-"""FLUX, SD-1.5 and nano behind one interface: `encode_text`, `sample` a latent, and take a training `loss`.
+"""FLUX, SD-1.5 and nano behind one interface: `text`, `vae`, `velocity` and `objective`.
 
 A backbone is a pretrained latent diffusion model: text encoders, a VAE and a denoiser. Each class here binds its
-denoiser to a prompt, and hands the resulting function of (z, t) to diffusion.py. Nothing here knows of HDR, which comes
-from the pictures that x2hdr.py passes through. Read `Flux` first.
-
-Each network loads at its first use, and the text encoders are let go when their prompts are done, so the largest
-network alone decides the memory.
+denoiser to a prompt, which gives the function of (z, t) that diffusion.py works on. Nothing here knows of HDR, which
+comes from the pictures that x2hdr.py passes through. pretrained.py loads the networks.
 """
 
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 import diffusion
-import flux_model
-import lora
-import sd15_model
-from x2hdr_lib.models import checkpoint, devices, layouts, lora_files, speedups, tokenizer
-from x2hdr_lib.models.model_parts import CLIP, T5, TRANSFORMER, UNET, VAE, WORDS, Part
+from x2hdr_lib.models import speedups, tokenizer
+from x2hdr_lib.models.model_parts import CLIP, T5, TRANSFORMER, UNET, WORDS, Part
 from x2hdr_lib.models.picture_options import Options
-from x2hdr_lib.models.registry import MODELS
+from x2hdr_lib.models.pretrained import Pretrained
 
 
 class Text(NamedTuple):
@@ -35,6 +28,8 @@ class Text(NamedTuple):
 
 
 Times = list[float] | None
+CLIP_FILES = ("tokenizer/vocab.json", "tokenizer/merges.txt")
+T5_FILE = "tokenizer_2/tokenizer.json"
 
 
 def repeat_to(x: Tensor, count: int) -> Tensor:
@@ -42,21 +37,15 @@ def repeat_to(x: Tensor, count: int) -> Tensor:
     return x if len(x) == count else x.repeat_interleave(count // len(x), dim=0)
 
 
-class Backbone:
-    name: str
-    denoiser_part: Part
-    lora_layers: str  # a regular expression for the layers that a text LoRA trains
+class Backbone(Pretrained):
     size: int  # the default side of a picture
+    patch: int  # latent positions along the side of one token
     guidance: float  # the default
     distilled = False  # whether it was trained to imitate guidance: then the scale is an input, and one pass does
-    patch: int  # latent positions along the side of one token
 
-    def __init__(self, weights: str | None, device: torch.device, dtype: torch.dtype) -> None:
-        self.source = checkpoint.Source(weights or MODELS[self.name].weights)
-        self.device, self.dtype = device, dtype
-        self.adapter = lora_files.Adapter()
-        self.texts: dict[str, Text] = {}
-        self.workload = devices.Workload(self.size**2)  # what a network must leave memory for when it loads
+    @cached_property
+    def texts(self) -> dict[str, Text]:
+        return {}
 
     def encode_text(self, prompts: Iterable[str]) -> Iterator[Text]:
         """The encoders live only as long as this iterator."""
@@ -75,7 +64,7 @@ class Backbone:
         return diffusion.FlowMatching()
 
     def velocity(
-        self, text: Text, condition: Tensor | None, guidance: float | None = None, times: list[float] | None = None
+        self, text: Text, condition: Tensor | None, guidance: float | None = None, times: Times = None
     ) -> diffusion.Denoiser:
         """The paper's v(z, t, c_p, c_RAW) as a function of z and t; for SD-1.5, the predicted noise.
 
@@ -108,75 +97,32 @@ class Backbone:
         return self.vae.config.stride * self.patch
 
     @cached_property
-    def vae(self) -> sd15_model.VAE:
-        """It samples in float32: in bfloat16 its output has too few levels, and shadows band (Sec. D.10)."""
-        return self.read(VAE).to(self.device, torch.float32)
-
-    def replace_vae(self, file: Path) -> None:
-        """Use a fine-tuned VAE in place of the checkpoint's."""
-        network = checkpoint.fill(VAE.blank(self.source), checkpoint.read(file)[0], VAE.layout)
-        self.vae = network.to(self.device, torch.float32)
-
-    @cached_property
-    def denoiser(self) -> Any:
-        return self.load(self.denoiser_part, self.dtype)
-
-    @cached_property
     def no_prompt(self) -> Text:
         return next(self.encode_text([""]))
 
     def clip_encoder(self) -> Callable[[str], Text]:
-        vocabulary, merges = self.source.file("tokenizer/vocab.json"), self.source.file("tokenizer/merges.txt")
-        tokenize, encoder = tokenizer.CLIPTokenizer(vocabulary, merges), self.load(CLIP, torch.float32)
+        tokenize = tokenizer.CLIPTokenizer(*map(self.source.file, CLIP_FILES))
+        encoder = self.load(CLIP, torch.float32)
         length = encoder.config.max_position_embeddings
         return lambda prompt: Text(*encoder(torch.tensor([tokenize(prompt, length)], device=self.device)))
-
-    def read(self, part: Part) -> Any:
-        return part.read(self.source)
-
-    def load(self, part: Part, dtype: torch.dtype) -> Any:
-        return self.prepare(self.read(part), part.folder, dtype)
-
-    def prepare(self, network: nn.Module, name: str, dtype: torch.dtype) -> Any:
-        """Give a network its share of the LoRA, and put it where it will run."""
-        if not self.adapter.conditional:
-            merge_as = dtype if devices.can_copy(network, dtype) else None  # merging copies each weight
-            lora.apply(network, self.adapter.updates.get(name, {}), merge_as)
-        # In sampling, FLUX's modulation runs once for a picture, so it need not take up a GPU's memory.
-        on_demand = getattr(network, "modulation", None) if self.device.type != "cpu" else None
-        devices.place(network, self.device, dtype, self.workload.reserve, None if self.workload.training else on_demand)
-        return network
-
-    def write_lora(self, path: Path, network: nn.Module, header: dict[str, str]) -> None:
-        """The side branches of the denoiser in PEFT's naming, or those of the condition's twin in the authors'."""
-        part = self.denoiser_part
-        naming = (f"{part.folder}.", part.layout) if network is self.denoiser else ("", layouts.EASYCONTROL)
-        lora_files.write(path, network, *naming, header)
-
-    def lora_targets(self) -> dict[str, tuple[nn.Module, list[layouts.Layout]]]:
-        """The networks that a LoRA file may adapt, and the names that it may use for their layers."""
-        return {part.folder: (part.blank(self.source), [part.layout]) for part in (self.denoiser_part, CLIP)}
 
 
 class Flux(Backbone):
     name = "flux"
     denoiser_part = TRANSFORMER
+    text_parts: tuple[Part, ...] = (CLIP, T5)
+    tokenizer_files: tuple[str, ...] = (*CLIP_FILES, T5_FILE)
     lora_layers = r"^(double_blocks|single_blocks|modulation\.(text|image|single))\."  # all layers of all blocks
+    attention_layers = r"\.qkv\.|(text|image)\.out$"
     condition_layers = r"(image|single_blocks\.\d+)\.qkv|image\.out"  # for a RAW or LDR LoRA, only attention
     size = 512
     patch = 2
     guidance = 3.5
     distilled = True
 
-    def __init__(self, weights: str | None, device: torch.device, dtype: torch.dtype) -> None:
-        self.single_file = Path(weights) if weights and weights.endswith(".safetensors") else None
-        if self.single_file:  # it holds only the transformer: the rest lies beside it, or comes from the hub
-            checkpoint.read(self.single_file)  # a missing or cut-off file is told before anything is downloaded
-            weights = str(self.single_file.parent) if (self.single_file.parent / "vae").is_dir() else None
-        super().__init__(weights, device, dtype)
-
     def encode_text(self, prompts: Iterable[str]) -> Iterator[Text]:
-        clip, tokenize = self.clip_encoder(), tokenizer.T5Tokenizer(self.source.file("tokenizer_2/tokenizer.json"))
+        clip = self.clip_encoder()
+        tokenize = tokenizer.T5Tokenizer(self.source.file(T5_FILE))
         t5 = self.load(T5, torch.bfloat16 if self.dtype == torch.float16 else self.dtype)  # it overflows float16
         for prompt in prompts:
             yield Text(t5(torch.tensor([tokenize(prompt)], device=self.device)), clip(prompt).pooled)
@@ -194,32 +140,20 @@ class Flux(Backbone):
             kv_cache = self.condition_reader.kv_cache(condition, modulations(condition.new_zeros(len(condition))))
         return lambda z, t: network(z, repeat_to(tokens, len(z)), modulations(t), kv_cache)
 
-    @cached_property
-    def condition_reader(self) -> flux_model.Flux:
-        """The denoiser again, with the LoRA that acts on the condition's tokens only."""
-        return lora.apply(lora.twin(self.denoiser), self.adapter.updates.get("transformer", {}))
-
-    def read(self, part: Part) -> Any:
-        if part is not TRANSFORMER or not self.single_file:
-            return super().read(part)
-        tensors = {k.removeprefix("model.diffusion_model."): v for k, v in checkpoint.read(self.single_file)[0].items()}
-        return checkpoint.fill(part.blank(self.source), tensors, layouts.FLUX_SINGLE_FILE)
-
-    def lora_targets(self) -> dict[str, tuple[nn.Module, list[layouts.Layout]]]:
-        names = [layouts.FLUX, layouts.FLUX_SINGLE_FILE, layouts.EASYCONTROL]
-        return super().lora_targets() | {"transformer": (TRANSFORMER.blank(self.source), names)}
-
 
 class Nano(Flux):
     """FLUX's transformer at a 2,500th of its size, with a bag of words for a text encoder."""
 
     name = "nano"
+    text_parts = (WORDS,)
+    tokenizer_files = ()
     size = 64
     guidance = 2.0
     distilled = False
 
     def encode_text(self, prompts: Iterable[str]) -> Iterator[Text]:
-        encoder, unknown = self.load(WORDS, torch.float32), set()
+        encoder = self.load(WORDS, torch.float32)
+        unknown = set()
         vocabulary = encoder.config.vocabulary
         for prompt in prompts:
             unknown |= set(tokenizer.words(prompt)) - set(vocabulary)
@@ -228,16 +162,16 @@ class Nano(Flux):
         if unknown:
             print(f"nano ignores: {', '.join(sorted(unknown))}. It knows: {', '.join(vocabulary)}.", file=sys.stderr)
 
-    def lora_targets(self) -> dict[str, tuple[nn.Module, list[layouts.Layout]]]:
-        return {"transformer": (TRANSFORMER.blank(self.source), [layouts.FLUX, layouts.EASYCONTROL])}
-
 
 class SD15(Backbone):
-    """Sec. D.5. It is a DDPM: its times are whole timesteps from 0 to 999, and its solver is always DDIM."""
+    """Sec. D.5."""
 
     name = "sd15"
     denoiser_part = UNET
+    text_parts = (CLIP,)
+    tokenizer_files = CLIP_FILES
     lora_layers = r"\.attentions\."
+    attention_layers = r"\.attn[12]\."
     size = 512
     patch = 1
     guidance = 7.5

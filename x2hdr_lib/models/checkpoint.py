@@ -4,9 +4,10 @@ A model is built on torch's meta device, where tensors have shapes but no memory
 bytes. Nothing is initialised, copied or unpickled, so a 24 GB model "loads" in a second.
 """
 
+import hashlib
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, TypeVar
@@ -17,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from lora import Network
-from x2hdr_lib.models import layouts
+from x2hdr_lib.models import hub, layouts
 from x2hdr_lib.pictures import files
 
 FORMAT_VERSION = 1
@@ -37,7 +38,8 @@ def read(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
         with safetensors.safe_open(path, "pt") as file:
             tensors, header = {name: file.get_tensor(name) for name in file.offset_keys()}, file.metadata() or {}
     except safetensors.SafetensorError as error:
-        raise ValueError(f"{path} is cut off or is no safetensors file: delete and fetch it again ({error})") from error
+        advice = f"delete {path.resolve()} and fetch it again"  # in the hub's cache, `path` is only a link to it
+        raise ValueError(f"{path.name} is cut off or is no safetensors file ({error}): {advice}") from error
     if int(header.get("x2hdr_format", 0)) > FORMAT_VERSION:
         raise ValueError(f"{path} was written by a newer X2HDR: upgrade to read it")
     return tensors, header
@@ -46,8 +48,10 @@ def read(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
 class Source:
     """A folder in the hub's layout, or a hub repository, of which only the files asked for are downloaded."""
 
-    def __init__(self, location: str | Path) -> None:
-        self.location, self.is_local = str(location), Path(location).is_dir()
+    def __init__(self, location: str | Path, known: Mapping[str, dict[str, Any]] | None = None) -> None:
+        self.location = str(location)
+        self.is_local = Path(location).is_dir()
+        self.known = known or {}  # configs by folder, with which a user's file is checked before any download
         if not self.is_local and not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", self.location):
             raise ValueError(f"{location} is neither a folder nor a hub id such as owner/name")
 
@@ -56,26 +60,11 @@ class Source:
             if not (path := Path(self.location, name)).is_file():
                 raise FileNotFoundError(f"{self.location} has no {name}")
             return path
-        from huggingface_hub import errors, hf_hub_download  # slow to import, and most runs need no hub
-
-        try:
-            return Path(hf_hub_download(self.location, name))
-        except errors.GatedRepoError as error:
-            advice = f"accept its licence at https://huggingface.co/{self.location}, then run `hf auth login`"
-            raise PermissionError(f"{self.location} is gated: {advice}") from error
-        except errors.LocalEntryNotFoundError as error:
-            raise ConnectionError(f"cannot download {self.location}: check the network, or use a local copy") from error
-        except errors.EntryNotFoundError as error:
-            raise FileNotFoundError(f"{self.location} has no {name}") from error
-        except errors.HfHubHTTPError as error:
-            advice = "check the name, or run `hf auth login`"
-            raise OSError(f"the hub refused {self.location} (HTTP {error.response.status_code}): {advice}") from error
-        except OSError:
-            raise
-        except Exception as error:  # the hub's transports have error types of their own
-            raise OSError(f"the download of {name} broke off ({error}): run again to go on with it") from error
+        return hub.download(self.location, name)
 
     def config(self, folder: str, name: str = "config.json") -> dict[str, Any]:
+        if folder in self.known:
+            return self.known[folder]
         return json.loads(self.file(Path(folder, name).as_posix()).read_bytes())
 
     def tensors(self, folder: str, stem: str) -> dict[str, Tensor]:
@@ -129,6 +118,8 @@ def fill(model: Network, tensors: Mapping[str, Tensor], layout: layouts.Layout) 
             raise ValueError(f"the {type(model).__name__} weights {problem} {len(keys)} key(s), such as {min(keys)}")
     state: dict[str, Tensor] = {}
     for theirs, ours in groups.items():
+        if wanted[ours[0]].is_floating_point() and not tensors[theirs].is_floating_point():
+            raise ValueError(f"{theirs} is quantized to {tensors[theirs].dtype}, and only floats can be read")
         state.update(zip(ours, unstack(theirs, tensors[theirs], [len(wanted[name]) for name in ours]), strict=True))
         if tensors[theirs].shape[1:] != wanted[ours[0]].shape[1:]:
             raise ValueError(f"{theirs} has shape {tuple(tensors[theirs].shape)}, which does not fit the config")
@@ -144,3 +135,14 @@ def write_network(
     path: Path, model: nn.Module, layout: layouts.Layout, dtype: torch.dtype, header: Mapping[str, str]
 ) -> None:
     write(path, {layouts.rename(name, layout): tensor.to(dtype) for name, tensor in model.state_dict().items()}, header)
+
+
+def digest(things: Iterable[object]) -> str:
+    """A hash of the bytes of each tensor, and of the text of anything else."""
+    hasher = hashlib.sha256()
+    for thing in things:
+        if isinstance(thing, Tensor):
+            hasher.update(thing.cpu().flatten().view(torch.uint8).numpy().data)
+        else:
+            hasher.update(repr(thing).encode())
+    return hasher.hexdigest()

@@ -1,20 +1,14 @@
-"""Where a network runs, and how one that is too large for the device runs anyway.
-
-Weights that do not fit stay in their memory-mapped file, and each is fetched for the moment that its layer needs it.
-The network itself knows nothing of this, and its results are exactly the same.
-"""
+"""Where a network runs: the device, its precision and free memory, and several processes at once."""
 
 import gc
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
-from torch.nn.utils import parametrize
 
 T = TypeVar("T")
 GB = 2**30
@@ -54,16 +48,10 @@ def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
     return torch.autocast(device.type, dtype, enabled=dtype != torch.float32)
 
 
-class Workload(NamedTuple):
-    """What a network will be asked to do."""
+def Workload(pixels, training):  # type: ignore  # until its caller has moved
+    from x2hdr_lib.models import memory
 
-    pixels: int
-    training: bool = False
-
-    @property
-    def reserve(self) -> int:
-        """The bytes to leave free for activations and the VAE: an estimate, on the safe side."""
-        return (6 if self.training else 2) * GB + 7000 * self.pixels
+    return memory.Workload(pixels, 2, True, 32, True)
 
 
 def room(device: torch.device, reserve: int = 0) -> int:
@@ -75,39 +63,6 @@ def room(device: torch.device, reserve: int = 0) -> int:
     if device.type == "mps":
         return torch.mps.recommended_max_memory() // 2
     return 4 * GB  # only copies count: weights used straight from their file can be paged in and out
-
-
-def can_copy(network: nn.Module, dtype: torch.dtype) -> bool:
-    """Whether it is small enough to hold a second set of its weights in the host's memory."""
-    return sum(p.numel() for p in network.parameters()) * dtype.itemsize <= room(torch.device("cpu"))
-
-
-class Offload(nn.Module):
-    """A parametrization: torch calls it whenever the weight is read, and drops the copy after its use."""
-
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        super().__init__()
-        self.device, self.dtype = device, dtype
-
-    def forward(self, weight: Tensor) -> Tensor:
-        return weight.to(self.device, self.dtype)
-
-
-def place(network: nn.Module, device: torch.device, dtype: torch.dtype, reserve: int, leave: nn.Module | None) -> None:
-    """Move weights to the device while they fit. The rest, and all those of `leave`, are fetched at each use."""
-    free = room(device, reserve)
-    left_behind = set(leave.modules()) if leave else set()
-    for layer in list(network.modules()):
-        for key, weight in list(layer.named_parameters(recurse=False)):
-            size = weight.numel() * dtype.itemsize
-            order = torch.channels_last if weight.ndim == 4 else torch.contiguous_format  # as the activations have it
-            if (weight.device.type, weight.dtype) == (device.type, dtype) and weight.is_contiguous(memory_format=order):
-                continue
-            if size <= free and layer not in left_behind:
-                setattr(layer, key, nn.Parameter(weight.to(device, dtype, memory_format=order), requires_grad=False))
-                free -= size
-            else:
-                parametrize.register_parametrization(layer, key, Offload(device, dtype), unsafe=True)
 
 
 # Several processes. torchrun starts one for each GPU, and tells each its place through the environment.

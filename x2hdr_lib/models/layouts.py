@@ -90,6 +90,22 @@ SPELLINGS = [  # older and newer files, to the names above
 UNUSED = ("embeddings.position_ids", "encoder.embed_tokens.weight")  # a range of numbers, and a copy of shared.weight
 
 
+def vae_single_file(levels: int) -> Layout:
+    """The original naming, in which the decoder's levels count from the other end."""
+    return [
+        ("encoder.levels", "encoder.down"),
+        *((f"decoder.levels.{i}", f"decoder.up.{levels - 1 - i}") for i in range(levels)),
+        *((f"mid_block.resnets.{i}", f"mid.block_{i + 1}") for i in range(2)),
+        ("mid_block.group_norm", "mid.attn_1.norm"),
+        *((f"mid_block.attention.to_{x}", f"mid.attn_1.{x}") for x in "qkv"),
+        ("mid_block.attention.to_out", "mid.attn_1.proj_out"),
+        *((x, f"{x}.conv") for x in ("downsample", "upsample")),
+        ("resnets", "block"),
+        ("conv_shortcut", "nin_shortcut"),
+        ("conv_norm_out", "norm_out"),
+    ]
+
+
 def rename(name: str, layout: Layout) -> str:
     name = f".{name}."  # so that only whole parts match
     for ours, theirs in layout:

@@ -15,6 +15,7 @@ from torch import nn
 import flux_model
 import sd15_model
 from x2hdr_lib.models import checkpoint, layouts, speedups, text_encoder
+from x2hdr_lib.models.registry import MODELS
 from x2hdr_lib.pictures import files
 
 
@@ -47,3 +48,16 @@ UNET = Part("unet", "diffusion_pytorch_model", sd15_model.UNet, sd15_model.UNetC
 CLIP = Part("text_encoder", "model", text_encoder.CLIP, text_encoder.CLIPConfig, layouts.CLIP)
 T5 = Part("text_encoder_2", "model", text_encoder.T5, text_encoder.T5Config, layouts.T5)
 WORDS = Part("text_encoder", "model", text_encoder.Words, text_encoder.WordsConfig, [])
+
+# The published models' configs: what differs from each class's defaults.
+FLUX_VAE = {
+    "latent_channels": 16,
+    "scaling_factor": 0.3611,
+    "shift_factor": 0.1159,
+    "use_quant_conv": False,
+    "use_post_quant_conv": False,
+}
+PUBLISHED_CONFIGS: dict[str, dict[str, dict[str, Any]]] = {
+    MODELS["flux"].weights: {TRANSFORMER.folder: {}, CLIP.folder: {}, T5.folder: {}, VAE.folder: FLUX_VAE},
+    MODELS["sd15"].weights: {UNET.folder: {}, CLIP.folder: {}, VAE.folder: {}},
+}

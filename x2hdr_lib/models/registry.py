@@ -17,7 +17,7 @@ MODELS = {
     "flux": Entry(TASKS, (*TASKS, "vae"), "black-forest-labs/FLUX.1-dev", "x2hdr/HDR"),
     "sd15": Entry(("text",), ("text", "vae"), "stable-diffusion-v1-5/stable-diffusion-v1-5"),
     "nano": Entry(TASKS, (*TASKS, "vae", "pretrain-vae", "pretrain"), str(ASSETS / "nano"), str(ASSETS / "nano")),
-    "pixel": Entry(("raw", "ldr"), ("raw", "ldr", "noise")),
+    "pixel": Entry(("raw", "ldr"), ("raw", "ldr", "noise", "mosaic")),
     "none": Entry(("raw", "ldr")),
 }
 LATENT_MODELS = [name for name, entry in MODELS.items() if entry.weights]  # the paper's: a backbone with a LoRA
