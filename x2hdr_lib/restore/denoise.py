@@ -1,4 +1,4 @@
-"""Remove a sensor's noise at full size, with no camera profile. This is a plain regression, and no diffusion.
+"""Remove the noise of a RAW that is demosaicked already: X-Trans, a linear DNG, an EXR. Bayer's has demosaic.py.
 
 A pixel counts photons, so its variance grows with its value ("shot" noise), and the electronics add a constant ("read"
 noise): variance = shot * value + read. A square root, the generalised Anscombe transform, makes that variance 1
@@ -50,8 +50,8 @@ def in_tiles(function: Callable[[Tensor], Tensor], picture: Tensor, tile: int, m
     return result
 
 
-def denoise(network: UNet, capture: Capture) -> Tensor:
-    """The linear values, with less noise, of a capture that has a noise estimate."""
+def denoise(network: UNet, capture: Capture, strength: float = 1) -> Tensor:
+    """The linear values, of a capture that has a noise estimate, with this share of the noise removed."""
     device = next(network.parameters()).device
     shot, read = torch.tensor(capture.noise, device=device)
     balance = capture.balance.to(device)
@@ -60,5 +60,5 @@ def denoise(network: UNet, capture: Capture) -> Tensor:
         sigmas = stabilise(linear.to(device).clamp(min=0) / balance, shot, read)
         return unstabilise(clean(network, sigmas[None])[0].clamp(min=0), shot, read) * balance
 
-    result = in_tiles(one_tile, capture.linear, TILE, MARGIN)
+    result = in_tiles(one_tile, capture.linear, TILE, MARGIN).lerp_(capture.linear, 1 - strength)
     return torch.where(capture.clipped < 1, result, capture.linear, out=result)

@@ -11,25 +11,30 @@ from torch import Tensor
 
 from x2hdr_lib.pictures import rgb
 from x2hdr_lib.pictures.capture import Capture
+from x2hdr_lib.restore.filters import fill
 
-BAND = 2**20  # pixels fused at a time, which bounds the memory used
+BAND = 2**18  # pixels fused at a time, which bounds the memory used
 
 
-def fuse(capture: Capture, guess: Tensor, small: Capture) -> Tensor:
-    """Full-size linear Rec.709.
-
-    `guess` is in the capture's RGB, at any exposure and size, and `small` is the capture shrunk to that size.
-    """
-    matched = match(guess.clamp(min=0), small).clamp(min=1e-6)
-    result = rgb.resize(matched, capture.size, antialias=False)  # holds the enlarged guess, until a band is overwritten
+def fuse(capture: Capture, guess: Tensor, strength: float = 1) -> Tensor:
+    """Full-size linear Rec.709. `guess` has the capture's RGB and exposure, at any size."""
     height, width = capture.size
+    guess = guess.clamp(min=1e-6)[None]
+    result = torch.empty(3, height, width)
     rows = max(1, BAND // width)
     for top in range(0, height, rows):
-        band = slice(top, top + rows)
-        measured, clipped = capture.linear[:, band], capture.clipped[:, band]
-        if clipped.any():
-            measured = restore(measured, clipped.float(), result[:, band], capture.ceiling)
-        result[:, band] = rgb.transform(capture.matrix, measured)
+        band = capture.window(slice(top, top + rows), slice(None))
+        y, x = band.clipped.amax(0).nonzero().T  # most pixels need nothing, so those that do are taken out in a row
+        result[:, top : top + rows] = rgb.transform(capture.matrix, band.linear)
+        if len(y):
+            lost = band.mapped(lambda picture: picture[:, y, x][:, None])  # noqa: B023
+            points = torch.stack([(x + 0.5) / width, (y + top + 0.5) / height], dim=1) * 2 - 1
+            guessed = F.grid_sample(guess, points[None, None], padding_mode="border", align_corners=False)[0]
+            restored = restore(lost.linear, lost.clipped.float(), guessed, lost.limit)
+            if strength != 1:  # one gain for all channels, so that the colour stays
+                added = (restored / lost.linear.clamp(min=1e-6)).amax(0).clamp(min=1)
+                restored = restored * added ** (strength - 1)
+            result[:, y + top, x] = rgb.transform(capture.matrix, restored)[:, 0]
     return result
 
 
@@ -73,12 +78,3 @@ def smooth(stops: Tensor, weight: Tensor) -> Tensor:
     """One gain for the whole picture, plus a local one of up to 3 stops that carries on into what has no weight."""
     overall = (stops * weight).sum((1, 2), keepdim=True) / weight.sum().clamp(min=1e-12)
     return overall + fill((stops - overall).clamp(-3, 3), weight)
-
-
-def fill(values: Tensor, weight: Tensor) -> Tensor:
-    """Keep `values` where `weight` is 1, and fill the holes smoothly from ever smaller copies, in which they close."""
-    if max(values.shape[1:]) == 1:
-        return values * (weight > 0)
-    total, coarse_weight = (F.avg_pool2d(F.pad(x, (0, 1, 0, 1)), 2) for x in (values * weight, weight))
-    coarse = fill(total / coarse_weight.clamp(min=1e-12), (2 * coarse_weight).clamp(max=1))
-    return torch.lerp(rgb.resize(coarse, values.shape[1:], antialias=False), values, weight)

@@ -14,12 +14,15 @@ from torch import Tensor
 import diffusion
 import pu21
 from x2hdr_lib.models.picture_options import Options
+from x2hdr_lib.pictures import rgb
 from x2hdr_lib.pictures.capture import Capture
+from x2hdr_lib.restore.filters import fill
 from x2hdr_lib.restore.pixel_model import UNet
 
 encode = partial(pu21.to_model, white=pu21.WHITE_NITS)
 decode = partial(pu21.from_model, white=pu21.WHITE_NITS)
 PIXELS = 1024 * 512  # the default working size
+WIDER_LOOKS = [(320 * 320, 0.5), (144 * 144, 0.4)]  # their sizes, and how far each is believed
 STOP = 0.125  # what one doubling adds to `encode`, near white
 
 
@@ -31,15 +34,6 @@ def summarise(measured: Tensor, clipped: Tensor) -> Tensor:
     stops = measured[1][clipped[1] < 0.5].clamp(2**-8, 1).log2()
     shares = torch.histc(stops.cpu(), bins=16, min=-8, max=0).to(measured) / measured[1].numel()
     return 3 * torch.cat([shares, clipped.mean((1, 2))]).sqrt()
-
-
-def cautious(guess: Tensor, measured: Tensor) -> Tensor:
-    """Brighten less than guessed, above all where the guess is slight: 0.4 stops become 0.2, and 4 become 3.6.
-
-    This is for photos. Their channels clip together, so none is left to tell a pale sky from a bright one.
-    """
-    stops = (guess / measured.clamp(min=1e-4)).log2().clamp(min=0)
-    return measured * (stops**2 / (stops + 0.4)).exp2()
 
 
 class Flow(UNet):
@@ -59,16 +53,26 @@ class Flow(UNet):
 
         return diffusion.velocity_from_clean(predict_x0)
 
-    def reconstruct(self, small: Capture, task: str, options: Options) -> Tensor:
-        """A capture at the working size, with its highlights put back: linear, (3, H, W), white at 1."""
+    def sample(self, small: Capture, task: str, options: Options) -> Tensor:
+        """A capture with its highlights put back, in PU21."""
         device = self.conv_in.weight.device
-        measured, clipped = small.linear.to(device) / small.white, small.clipped.to(device)
+        measured = small.linear.to(device) / small.white
+        clipped = small.clipped.to(device)
         noise = torch.randn(1, *measured.shape, generator=options.generator(task)).to(device)
         velocity = self.velocity(measured[None], clipped[None], summarise(measured, clipped)[None])
-        code = diffusion.SOLVERS[options.solver](velocity, noise, diffusion.flow_times(options.steps or 1))[0]
+        return diffusion.SOLVERS[options.solver](velocity, noise, diffusion.flow_times(options.steps or 1))[0].cpu()
 
-        # The further all three channels lie above their clip, the more colour is a guess. So it fades towards white,
-        # by 85% at two stops.
-        stops_beyond = (code - encode(measured)).amin(0) / STOP
-        linear = decode(torch.lerp(code, code.mean(0), 0.85 * (stops_beyond / 2).clamp(0, 1)))
-        return (cautious(linear, measured) if task == "ldr" else linear).cpu()
+    def reconstruct(self, small: Capture, task: str, options: Options) -> Tensor:
+        """A capture at the working size, with its highlights put back: linear, (3, H, W).
+
+        Deep inside a blown sky, all that the network sees is white. So it also looks at the whole frame at the size
+        that it was trained at, and that look corrects the broad shapes of what clipped in all three channels.
+        """
+        code = self.sample(small, task, options)
+        for pixels, share in WIDER_LOOKS:
+            if code[0].numel() > 2 * pixels:
+                smaller = small.shrunk(rgb.fit(small.size, pixels))
+                seen = encode(rgb.resize(decode(code), smaller.size))
+                correction = fill(self.sample(smaller, task, options) - seen, 0.5 * smaller.clipped.amin(0)[None] ** 2)
+                code = code + share * small.clipped.amin(0) * rgb.resize(correction, small.size, antialias=False)
+        return decode(code) * small.white

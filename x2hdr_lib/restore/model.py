@@ -5,7 +5,7 @@
 
 import math
 from dataclasses import replace
-from functools import cached_property
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +19,9 @@ from x2hdr_lib.models.loader import Choice
 from x2hdr_lib.models.picture_options import Options
 from x2hdr_lib.pictures import rgb
 from x2hdr_lib.pictures.capture import Capture
+from x2hdr_lib.pictures.raw import Raw
 from x2hdr_lib.pictures.result import Result
-from x2hdr_lib.restore import denoise, fuse, highlights, pixel_files
+from x2hdr_lib.restore import curves, demosaic, denoise, fuse, highlights, pixel_files
 
 
 class Model:
@@ -30,6 +31,7 @@ class Model:
         self.task = choice.task
         self.device = choice.device
         self.upcoming: list[str] = []  # prompts to encode along with the next one
+        self.networks: dict[str, Any] = {}  # the small ones, each read at its first use
 
     def __str__(self) -> str:
         return str(self.choice)
@@ -45,8 +47,14 @@ class Model:
         header = {"model": self.name, "prompt": self.full_prompt(prompt).strip(), "seed": str(seed)}
         return header | {"lora": self.choice.lora.name} if self.choice.lora else header
 
-    def run(self, capture: Any, prompt: str, options: Options) -> Result:
+    def run(self, source: Any, prompt: str, options: Options) -> Result:
+        capture = developed(source)
         return Result(capture.plain(), self.header(prompt, options), capture, fused=True)
+
+
+def developed(source: Raw | Capture) -> Capture:
+    """With no network, and so with its noise."""
+    return source.develop() if isinstance(source, Raw) else source
 
 
 class Restorer(Model):
@@ -56,46 +64,69 @@ class Restorer(Model):
         """The model's own picture: Rec.709 at the working size and any exposure."""
         raise NotImplementedError
 
-    def fused(self, capture: Capture, clean: Capture, prompt: str, options: Options) -> Tensor:
-        guess = capture.from_daylight(self.generate(prompt, capture, options))  # a LoRA learned from noisy captures
-        return fuse.fuse(clean, guess, clean.shrunk(guess.shape[1:]))
-
     @torch.no_grad()
-    def run(self, capture: Capture | None, prompt: str, options: Options) -> Result:
+    def run(self, source: Raw | Capture | None, prompt: str, options: Options) -> Result:
         header = self.header(prompt, options)
-        if capture is None or not options.fuse:  # the paper stops here
+        if source is None or not options.fuse:  # the paper stops here
+            capture = source and self.condition(source, options)
             return Result(pu21.authors_scale(self.generate(prompt, capture, options), self.task), header, capture)
-        clean = self.clean(capture, options)
-        linear = self.fused(capture, clean, prompt, options) if capture.clipped.any() else clean.rec709()
+        clean = self.clean(source, options)
+        linear = clean.rec709() if clean.is_hdr else self.fused(source, clean, prompt, options)
         return Result(linear, header, clean, fused=True)
 
-    def clean(self, capture: Capture, options: Options) -> Capture:
-        if not (options.denoise and capture.noise):
-            return capture
-        with devices.autocast(self.device, self.choice.dtype):
-            return replace(capture, linear=denoise.denoise(self.noise_network, capture))
+    def condition(self, source: Raw | Capture, options: Options) -> Capture:
+        """What the model is shown. The paper's LoRAs learned from noisy captures."""
+        return developed(source)
 
-    @cached_property
-    def noise_network(self) -> Any:
-        return self.pixel_network("noise")
+    def guess(self, source: Raw | Capture, clean: Capture, prompt: str, options: Options) -> Tensor:
+        """In the capture's RGB and at its exposure."""
+        own = clean.from_daylight(self.generate(prompt, developed(source), options))
+        return fuse.match(own.clamp(min=0), clean.shrunk(own.shape[1:]))
+
+    def fused(self, source: Raw | Capture, clean: Capture, prompt: str, options: Options) -> Tensor:
+        if not clean.clipped.any():
+            return clean.rec709()
+        guess = self.guess(source, clean, prompt, options)
+        if self.task == "ldr":
+            return curves.expand(clean, curves.fit(clean, guess), options.strength)
+        return fuse.fuse(clean, guess, options.strength)
+
+    def clean(self, source: Raw | Capture, options: Options) -> Capture:
+        if not options.denoise:
+            return developed(source)
+        with devices.autocast(self.device, self.choice.dtype):
+            own_noise_network = self.own_file("noise") and not self.own_file("mosaic")
+            if isinstance(source, Raw) and source.red and not own_noise_network:
+                return source.develop(partial(demosaic.demosaic, self.pixel_network("mosaic"), options.denoise))
+            capture = developed(source)
+            if not capture.noise:
+                return capture
+            return replace(capture, linear=denoise.denoise(self.pixel_network("noise"), capture, options.denoise))
+
+    def own_file(self, task: str) -> Path | None:
+        """A folder from train.py holds one pixel network. The shipped ones stand in for the others."""
+        file = Path(self.choice.weights or "", f"{task}.safetensors")
+        return file if self.name == "pixel" and self.choice.weights and file.is_file() else None
 
     def pixel_network(self, task: str) -> Any:
-        """A folder from train.py holds one pixel network. The shipped ones stand in for the others."""
-        own = Path(self.choice.weights or ASSETS / "pixel", f"{task}.safetensors")
-        return pixel_files.read(own if own.is_file() else ASSETS / "pixel" / own.name).to(self.device)
+        if task not in self.networks:
+            file = self.own_file(task) or ASSETS / "pixel" / f"{task}.safetensors"
+            self.networks[task] = pixel_files.read(file).to(self.device)
+        return self.networks[task]
 
 
 class PixelModel(Restorer):
-    @cached_property
-    def network(self) -> Any:
-        return self.pixel_network(self.task)
-
-    def guess(self, clean: Capture, options: Options) -> tuple[Tensor, Capture]:
-        small = clean.shrunk(options.size(clean.size, min(highlights.PIXELS, math.prod(clean.size))))
-        return self.network.reconstruct(small, self.task, options), small
+    def condition(self, source: Raw | Capture, options: Options) -> Capture:
+        return self.clean(source, options)
 
     def generate(self, prompt: str, capture: Capture, options: Options) -> Tensor:
-        return rgb.transform(capture.matrix, self.guess(self.clean(capture, options), options)[0])
+        return rgb.transform(capture.matrix, self.guess(capture, capture, prompt, options))
 
-    def fused(self, capture: Capture, clean: Capture, prompt: str, options: Options) -> Tensor:
-        return fuse.fuse(clean, *self.guess(clean, options))
+    def guess(self, source: Raw | Capture, clean: Capture, prompt: str, options: Options) -> Tensor:
+        small = clean.shrunk(options.size(clean.size, min(highlights.PIXELS, math.prod(clean.size))))
+        return self.pixel_network(self.task).reconstruct(small, self.task, options)
+
+    def fused(self, source: Raw | Capture, clean: Capture, prompt: str, options: Options) -> Tensor:
+        if self.task == "ldr" and isinstance(network := self.pixel_network("ldr"), curves.Curves):
+            return curves.expand(clean, network.predict(clean), options.strength)  # it has its own way to full size
+        return super().fused(source, clean, prompt, options)

@@ -13,6 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from x2hdr_lib.restore.filters import blur
+
 
 @dataclass(frozen=True)
 class Config:
@@ -20,14 +22,17 @@ class Config:
     widths: tuple[int, ...]  # channels at each level
     context: int = 0  # length of the conditioning vector, or 0 for none
     patch: int = 2  # the first level holds patch x patch pixels in one cell, for 1/patch^2 of the work
+    out_channels: int = 3
+    smooth: bool = False  # enlarge by interpolation; repeating pixels leaves plaid in flat skies
+    whole_frame: bool = False  # every place learns the mean of all places, and the output has one value for each cell
 
     @property
     def stride(self) -> int:
         return self.patch * 2 ** (len(self.widths) - 1)
 
 
-HIGHLIGHTS = Config(in_channels=9, widths=(32, 64, 96, 128, 128), context=20)  # its inputs are in highlights.py
-NOISE = Config(in_channels=6, widths=(32, 48, 64))  # and these in denoise.py
+HIGHLIGHTS = Config(in_channels=9, widths=(32, 64, 96, 128, 128), context=20, smooth=True)  # for highlights.py
+NOISE = Config(in_channels=6, widths=(32, 48, 64))  # for denoise.py
 EMBEDDING = 64  # the width of the vector that scales and shifts the blocks
 
 
@@ -75,7 +80,9 @@ class UNet(nn.Module):
         self.narrow = nn.ModuleList(nn.Conv2d(b, a, 1) for a, b in pairwise(widths))
         self.gates = nn.ModuleList(AttentionGate(width) for width in widths[:-1])
         self.up = nn.ModuleList(ResBlock(width, conditioned) for width in widths[:-1])
-        self.conv_out = nn.Conv2d(widths[0], 3 * config.patch**2, 3, padding=1)
+        self.from_mean = nn.Conv2d(widths[-1], widths[-1] + EMBEDDING, 1) if config.whole_frame else None
+        outputs = config.out_channels * (1 if config.whole_frame else config.patch**2)
+        self.conv_out = nn.Conv2d(widths[0], outputs, 3, padding=1)
         nn.init.zeros_(self.conv_out.weight)
 
     def forward(self, x: Tensor, context: Tensor | None = None) -> Tensor:
@@ -89,9 +96,19 @@ class UNet(nn.Module):
         for block, widen in zip(self.down, self.widen, strict=True):
             skips.append(block(x, embedding))
             x = widen(F.max_pool2d(skips[-1], 2))
+        if self.from_mean is not None:
+            shift, verdict = self.from_mean(F.relu(x).mean((2, 3), keepdim=True)).split([x.shape[1], EMBEDDING], dim=1)
+            x = x + shift
+            embedding = embedding + verdict.flatten(1)
         x = self.middle(x, embedding)
         for level, skip in reversed(list(enumerate(skips))):
-            x = F.interpolate(self.narrow[level](x), scale_factor=2)
+            x = F.interpolate(
+                self.narrow[level](x), scale_factor=2, mode="bilinear" if self.config.smooth else "nearest"
+            )
             x = self.up[level](x + self.gates[level](skip, x), embedding)
 
-        return F.pixel_shuffle(self.conv_out(x), self.config.patch)[..., :height, :width].float()
+        x = self.conv_out(x).float()
+        if self.config.whole_frame:
+            return x[..., : -(-height // self.config.patch), : -(-width // self.config.patch)]
+        x = F.pixel_shuffle(x, self.config.patch)[..., :height, :width]
+        return blur(x.contiguous()) if self.config.smooth else x

@@ -4,6 +4,8 @@ Every example is made on the spot, so none is seen twice. With so few scenes tha
 them by heart: each is zoomed, turned, recoloured, exposed and captured anew. The ranges are a matter of taste.
 """
 
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +19,9 @@ from x2hdr_lib.models import checkpoint
 from x2hdr_lib.models.picture_options import Options
 from x2hdr_lib.pictures import camera, hdr_io, photo, rgb
 from x2hdr_lib.pictures.capture import Capture
-from x2hdr_lib.restore import denoise, highlights, pixel_files, pixel_model
-from x2hdr_lib.training import hdr_data, simulate
+from x2hdr_lib.restore import curves, demosaic, denoise, highlights, pixel_files, pixel_model
+from x2hdr_lib.restore.filters import blur
+from x2hdr_lib.training import jpeg_camera, scenery, simulate
 from x2hdr_lib.training.recipe import Batch, Recipe
 from x2hdr_lib.training.simulate import gaussian, log_uniform
 from x2hdr_lib.training.train_settings import Settings
@@ -39,11 +42,14 @@ class PixelRecipe(Recipe):
     def __init__(self, settings: Settings, network: Any) -> None:
         super().__init__(settings)
         self.check_size(8)
-        self.scenes = hdr_data.Pool(Path(settings.data), 2048 * 1024)
+        self.scenery = scenery.Scenery(settings.data, settings.photos)
+        self.scenes = self.scenery.scenes
         if settings.weights:
             start = Path(settings.weights)
             file = start / f"{settings.task}.safetensors" if start.is_dir() else start
-            checkpoint.fill(network, pixel_files.read(file).state_dict(), [])
+            if type(earlier := pixel_files.read(file)) is not type(network):
+                raise ValueError(f"{file} holds another kind of network: give the --task and --objective that made it")
+            checkpoint.fill(network, earlier.state_dict(), [])
         self.network = network.to(settings.device, memory_format=torch.channels_last).requires_grad_()
 
     def save(self, folder: Path) -> None:
@@ -59,52 +65,79 @@ class PixelRecipe(Recipe):
         return torch.cat([hdr_io.ev_strip(torch.cat(column, dim=1)) for column in columns], dim=2)
 
 
-class Highlights(PixelRecipe):
-    """The model of highlights.py. `--refine` is a second stage, with harder examples and a stricter loss."""
+class Photos(PixelRecipe):
+    """The model of curves.py. It sees each photo at half its size, and is judged at the full size."""
 
-    def __init__(self, settings: Settings, network: Any = None) -> None:
-        super().__init__(settings, network or highlights.Flow(pixel_model.HIGHLIGHTS))
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings, curves.Curves(curves.CONFIG))
 
     def example(self, rng: np.random.Generator, held_out: bool) -> Batch:
-        frame, crop = clipped_crop(self.scenes.pick(rng, held_out), self.settings.size, rng)
-        if self.settings.refine and rng.random() < 0.1:
-            crop = crop * log_uniform(rng, 0.02, 1) + glow(crop.shape[1], rng)
+        linear, truth = jpeg_camera.photograph(self.scenery.frame(2 * self.settings.size, rng, held_out), rng)
+        return {"photo": linear, "truth": truth}
 
+    def stops(self, linear: Tensor) -> Tensor:
+        sample = linear[..., ::2, ::2]
+        white = curves.white_level(sample)
+        height = curves.height(linear, white)
+        maps = self.network.maps(F.avg_pool2d(curves.planes(linear, height), 2), curves.summarise(sample, white))
+        return curves.stops(height, F.interpolate(maps.contiguous(), linear.shape[2:], mode="bilinear"))
+
+    def forward(self, batch: Batch) -> Tensor:
+        linear = batch["photo"]
+        stops = self.stops(linear)
+        error = highlights.encode(linear * stops.clamp(max=6.6).exp2()) - highlights.encode(batch["truth"])
+        losses = error.square().mean((1, 2, 3))
+        return log_mean(losses, floor=1e-4 if self.settings.refine else 3e-4) + roughness(stops, linear)
+
+    def compare(self, example: Batch) -> list[Tensor]:
+        stops = self.stops(example["photo"][None].to(self.settings.device))[0].cpu()
+        return [example["photo"], example["photo"] * stops.exp2(), example["truth"]]
+
+
+def roughness(stops: Tensor, linear: Tensor) -> Tensor:
+    """Neighbours that look alike, just below white, must get like gains: a step between them shows as a speck."""
+    gain = stops[:, 1]
+    level = linear[:, 1]
+    alike = (level.diff().abs() < 0.03) & (level[..., 1:] > 0.8) & (level[..., 1:] < 0.98)
+    return ((gain.diff().abs() - 0.3).clamp(min=0) * alike).sum() / (alike.sum() + 1)
+
+
+class Highlights(PixelRecipe):
+    """The model of highlights.py. `--refine` makes small errors count for more."""
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings, highlights.Flow(replace(pixel_model.HIGHLIGHTS, smooth=settings.version > 1)))
+
+    def example(self, rng: np.random.Generator, held_out: bool) -> Batch:
+        size = self.settings.size
+        frame = self.scenery.frame(size * int(rng.choice([1, 1, 1, 2])), rng, held_out)
         if self.settings.task == "raw":
-            sensor = simulate.random_sensor(rng)
-            frame, crop = sensor.sees(frame), sensor.sees(crop)
-            ceiling = sensor.gains if rng.random() < 0.9 else torch.ones(3, 1, 1)  # some files have no headroom
-            softness = log_uniform(rng, 0.001, 0.04) if self.settings.refine else 1e-6
-            whole, part = clip(frame, ceiling, softness), clip(crop, ceiling, softness)
-        else:  # the camera's look stays in the target: only what it clipped is to be put back
-            look = simulate.random_look(rng)
-            frame, crop = simulate.tone_curve(frame, look), simulate.tone_curve(crop, look)
-            whole, part = photo.from_srgb(rgb.to_srgb(frame)), photo.from_srgb(simulate.random_photo(crop, rng))
-
-        # Clipped first and then halved, as a user's picture is shrunk to the working size.
-        truth, measured, clipped = (F.avg_pool2d(x.float(), 2) for x in (crop, part.linear, part.clipped))
-        t = 1.0 if rng.random() < 0.85 else rng.uniform(0.1, 1)  # mostly the first step: the default takes no other
+            capture, truth = overexposed(frame, rng)
+        else:
+            linear, truth = jpeg_camera.photograph(frame, rng)
+            capture = photo.from_srgb(rgb.to_srgb(linear))
+        small = capture.shrunk((size, size))  # clipped first and then shrunk, as a user's picture is
+        t = 1.0 if rng.random() < 0.9 else rng.uniform(0.1, 1)  # mostly the first step: the default takes no other
         return {
-            "truth": truth,
-            "measured": measured,
-            "clipped": clipped,
-            "summary": highlights.summarise(whole.linear, whole.clipped.float()),
-            "noise": gaussian(rng, truth.shape),
+            "truth": rgb.resize(truth, (size, size)),
+            "measured": small.linear,
+            "clipped": small.clipped,
+            "matrix": capture.matrix,
+            "summary": highlights.summarise(small.linear, small.clipped),
+            "noise": gaussian(rng, small.linear.shape),
             "t": torch.tensor(t),
         }
 
     def forward(self, batch: Batch) -> Tensor:
         velocity = self.network.velocity(batch["measured"], batch["clipped"], batch["summary"])
         x0, noise, t = highlights.encode(batch["truth"]), batch["noise"], batch["t"]
-        if not self.settings.refine:
-            return log_mean(diffusion.flow_loss(velocity, x0, noise, t), floor=2e-4)
+        tints = tint_amplifier(batch["matrix"], batch["truth"])
 
-        def with_tints_doubled(z: Tensor, t: Tensor) -> Tensor:  # as the camera's colour matrix will double them
-            v = velocity(z, t)
-            error = v - (noise - x0)
-            return v + error - error.mean(1, keepdim=True)  # what the error has beyond grey is its tint
+        def as_shown(z: Tensor, t: Tensor) -> Tensor:
+            error = velocity(z, t) - (noise - x0)
+            return noise - x0 + (tints * error[:, None]).sum(2)
 
-        return log_mean(diffusion.flow_loss(with_tints_doubled, x0, noise, t), floor=3e-5)
+        return log_mean(diffusion.flow_loss(as_shown, x0, noise, t), floor=4e-5 if self.settings.refine else 2e-4)
 
     def compare(self, example: Batch) -> list[Tensor]:
         capture = Capture(example["measured"], example["clipped"])
@@ -112,63 +145,93 @@ class Highlights(PixelRecipe):
         return [example["measured"], result, example["truth"]]
 
 
-def clipped_crop(scene: Tensor, size: int, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
-    """A thumbnail of a random frame, exposed so that some of it clips, and a double-size crop near a clipped spot.
-
-    The network trains on the crop. The thumbnail gives it the summary of the whole frame that it will have in use.
-    """
-    # The frame: a rectangle of the scene, which stands for the user's whole picture.
-    extent = torch.tensor([scene.shape[2], scene.shape[1]])  # (x, y), as all points here are
-    zoom = torch.tensor([rng.uniform(0.25, 1.3), rng.uniform(0.5, 1.3)]).clamp(max=1)
-    slack = extent * (1 - zoom)
-    if hdr_data.is_panorama(scene):
-        slack[0] = extent[0]
-    points = hdr_data.lattice(64, 64) / 64 * extent * zoom + random_offset(rng, 0.5) * slack
-    frame = hdr_data.look_up(scene, points)
-    clipped_share = log_uniform(rng, 0.002, 0.4) if rng.random() < 0.5 else rng.uniform(0.02, 0.16)
-    gain = simulate.exposure(frame, clipped_share)
-
-    # The crop: `scale` scene pixels to one working pixel, kept between the scene's top and bottom.
-    scale = log_uniform(rng, 0.7, 2.8) * (scene[0].numel() / highlights.PIXELS) ** 0.5
-    spots = points[frame[1] * gain >= 0.99] if frame[1].max() * gain >= 0.99 else points.flatten(0, 1)
-    centre = spots[rng.integers(len(spots))] + random_offset(rng, 0.3) * size * scale
-    room = max(0.0, (scene.shape[1] - size * scale) / 2)
-    centre[1] = centre[1].clamp(-room, room)
-    crop = hdr_data.look_up(scene, hdr_data.lattice(2 * size, 2 * size) @ hdr_data.random_warp(rng, scale / 2) + centre)
-
-    # Both get another contrast, saturation and colour cast.
-    contrast, saturation, cast = rng.normal(0, 0.1), log_uniform(rng, 0.75, 1.4), random_tint(rng, 0.15)
-
-    def restyle(linear: Tensor) -> Tensor:
-        grey = rgb.luminance(linear * gain) + 1e-6
-        return torch.lerp(grey, linear * gain, saturation).clamp(min=0) * grey**contrast * (cast / cast[1])
-
-    return restyle(frame), restyle(crop)
+def tint_amplifier(matrix: Tensor, truth: Tensor) -> Tensor:
+    """(B, 3, 3, H, W): how an error in stops in each camera channel shows in Rec.709, where a wrong tint doubles."""
+    shares = matrix[..., None, None] * truth[:, None]
+    return shares / shares.sum(2).maximum(0.5 * truth).clamp(min=1e-6)[:, :, None]
 
 
-def random_offset(rng: np.random.Generator, limit: float) -> Tensor:
-    return torch.tensor(rng.uniform(-limit, limit, 2)).float()
+def overexposed(frame: Tensor, rng: np.random.Generator) -> tuple[Capture, Tensor]:
+    """A frame as a sensor clips it, and the truth, both in that camera's RGB."""
+    sensor = simulate.random_sensor(rng)
+    share = log_uniform(rng, 0.003, 0.55) if rng.random() < 0.55 else rng.uniform(0.03, 0.18)
+    truth = sensor.sees(frame * simulate.exposure(frame[:, ::2, ::2], share))
+    ceiling = sensor.gains if rng.random() < 0.93 else torch.ones(3, 1, 1)  # some files have no headroom
+
+    # On average over many pixels, noise makes clipping set in gradually: a minimum with a rounded corner.
+    softness = log_uniform(rng, 0.001, 0.04)
+    over = ((truth / ceiling - 1) / softness).clamp(-15, 15)
+    measured = truth.minimum(ceiling) - ceiling * softness * F.softplus(-over.abs())
+    clipped = over.sigmoid() * (over > -6)
+    if rng.random() < 0.5:  # demosaicking smears both
+        measured = torch.lerp(measured, blur(measured), rng.uniform(0, 0.5) * blur(clipped))
+        clipped = torch.lerp(clipped, blur(clipped), rng.uniform(0.3, 1))
+    return Capture(measured.clamp(min=0), clipped, ceiling, camera_matrix(sensor)), truth
 
 
-def random_tint(rng: np.random.Generator, stops: float) -> Tensor:
-    """A gain for each channel, about this far from 1."""
-    return (stops * gaussian(rng, (3, 1, 1))).exp2()
+def camera_matrix(sensor: simulate.Sensor) -> Tensor:
+    return sensor.sees(torch.eye(3)[..., None])[..., 0].inverse()
 
 
-def glow(size: int, rng: np.random.Generator) -> Tensor:
-    """A lamp and its halo, far larger than any in a panorama, as a long lens shows one."""
-    centre = random_offset(rng, 0.3) * size
-    radius = ((hdr_data.lattice(size, size) - centre) @ hdr_data.random_warp(rng, 1)).norm(dim=-1) / size
-    peak = random_tint(rng, 0.2) * log_uniform(rng, 1.5, 60)
-    width, steepness = log_uniform(rng, 0.03, 0.2), rng.uniform(2.5, 6)
-    return peak / (1 + (radius / width) ** steepness)
+def fine_detail(source: scenery.Scenery, size: int, rng: np.random.Generator, held_out: bool) -> Tensor:
+    """A crop at a sensor's own scale, from a soft lens to a very sharp one, at any exposure, and perhaps with stars."""
+    crop = source.view(size, log_uniform(rng, 0.6, 2.2), 0.6, rng, held_out)
+    crop = crop.transpose(1, 2) if rng.random() < 0.4 else crop
+    crop = torch.lerp(crop, blur(crop), rng.uniform(-0.8, 1)).clamp(min=0.3 * crop)
+    crop = crop * scenery.light_colour(rng, 0.8 if rng.random() < 0.3 else 0.2)
+    if rng.random() < 0.1:
+        crop = crop + scenery.shapes(size, rng) * scenery.light_colour(rng, 1) * log_uniform(rng, 2, 200)
+    if rng.random() < 0.15:  # stars and glints, which a lens spreads over a few pixels
+        where = torch.from_numpy(rng.random((1, size, size)) < log_uniform(rng, 3e-4, 0.01))
+        stars = where * (gaussian(rng, (1, size, size)) + 0.2 * gaussian(rng, (3, size, size))).exp()
+        stars = torch.lerp(blur(stars), blur(blur(stars)), rng.random())
+        crop = crop ** rng.choice([0, 0.3, 1]) + stars * log_uniform(rng, 1, 100)
+    return crop * log_uniform(rng, 0.001, 0.6)
 
 
-def clip(linear: Tensor, ceiling: Tensor, softness: float) -> Capture:
-    """On average over many pixels, noise makes clipping set in gradually, within about `softness` of the ceiling."""
-    over = ((linear / ceiling - 1) / softness).clamp(-15, 15)
-    measured = linear.minimum(ceiling) - ceiling * softness * F.softplus(-over.abs())  # a minimum with a rounded corner
-    return Capture(measured.clamp(min=0), over.sigmoid() * (over > -6), ceiling)  # exactly 0 when well below
+class Mosaic(PixelRecipe):
+    """The network of demosaic.py."""
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings, demosaic.Demosaic(demosaic.Config()))
+
+    def example(self, rng: np.random.Generator, held_out: bool) -> Batch:
+        size = self.settings.size
+        sensor = simulate.random_sensor(rng)
+        quieter = log_uniform(rng, 0.03, 1) if rng.random() < 0.3 else 1
+        shot, read = sensor.shot * quieter, sensor.read * quieter**2 + 1e-10
+        light = sensor.sees(fine_detail(self.scenery, size, rng, held_out)) / sensor.gains
+
+        cells = F.pixel_unshuffle(light.clamp(max=2), 2)[[0, 5, 6, 11]]  # the one colour that each pixel measures
+        cells = torch.from_numpy(rng.poisson(cells.numpy() / shot)).float() * shot
+        rows = gaussian(rng, (2, size // 2, 1)).repeat_interleave(2, dim=0) * rng.uniform(0, 0.3)
+        cells = cells + read**0.5 * (gaussian(rng, cells.shape) + rows)
+        if rng.random() < 0.15:  # hot and dead pixels
+            faulty = torch.from_numpy(rng.random(cells.shape) < 3e-4)
+            cells = torch.where(faulty, (cells + 8 * read**0.5) * 4 * gaussian(rng, cells.shape).clamp(min=0), cells)
+
+        # The noise level will be an estimate, which texture can push up, so the network learns not to trust it fully.
+        error = 2 ** (rng.normal(0, 0.15) + (rng.exponential(1.2) if rng.random() < 0.3 else 0))
+        told = torch.tensor([shot * error, read * error * 2 ** rng.normal(0, 0.5)]).float().view(2, 1, 1, 1)
+        toe = demosaic.toe_for(*told)
+        return {
+            "cells": demosaic.compress(cells.clamp(max=1) * sensor.gains[demosaic.COLOURS], toe),
+            "shot": told[0],
+            "truth": demosaic.compress(light.clamp(max=1) * sensor.gains, toe),
+        }
+
+    def forward(self, batch: Batch) -> Tensor:
+        inner = (..., slice(4, -4), slice(4, -4))
+        error = (self.network(batch["cells"], batch["shot"]) - batch["truth"])[inner]
+        error = error + 0.7 * (error - error.mean(1, keepdim=True))  # the camera's matrix will enlarge a wrong tint
+        level = F.interpolate(blur(batch["cells"].mean(1, keepdim=True)).abs(), scale_factor=2)[inner]
+        return log_mean((error.square() / (level + 0.03)).mean((1, 2, 3)), floor=1e-5)  # the eye minds shadows more
+
+    def compare(self, example: Batch) -> list[Tensor]:
+        cells, shot = (example[name][None].to(self.settings.device) for name in ("cells", "shot"))
+        noisy = F.pixel_shuffle(demosaic.interpolate(cells), 2)
+        roots = noisy[0].cpu(), self.network(cells, shot)[0].cpu(), example["truth"]
+        return [rgb.MIDDLE_GREY * (x.clamp(min=0) / example["truth"].mean()) ** 2 for x in roots]
 
 
 class Noise(PixelRecipe):
@@ -178,14 +241,7 @@ class Noise(PixelRecipe):
         super().__init__(settings, pixel_model.UNet(pixel_model.NOISE))
 
     def example(self, rng: np.random.Generator, held_out: bool) -> Batch:
-        scene, size = self.scenes.pick(rng, held_out), self.settings.size
-        centre = torch.tensor([rng.uniform(-0.5, 0.5) * scene.shape[2], rng.uniform(-0.3, 0.3) * scene.shape[1]])
-        warp = hdr_data.random_warp(rng, log_uniform(rng, 0.3, 1.3))  # from a soft lens to a very sharp one
-        points = hdr_data.lattice(size, size) @ warp + centre
-        crop = hdr_data.look_up(scene, points, rng.choice(["bilinear", "bicubic"]))
-        crop = crop.transpose(1, 2) if rng.random() < 0.3 else crop
-        crop = crop * random_tint(rng, 0.3) * log_uniform(rng, 0.0004, 0.4) / (crop.median() + 1e-9)
-
+        crop = fine_detail(self.scenery, self.settings.size, rng, held_out)
         sensor = simulate.random_sensor(rng)
         capture = camera.develop(simulate.raw_file(crop, sensor, rng))
         # The noise level will be an estimate, which texture can push up, so the network learns not to trust it fully.
@@ -207,4 +263,9 @@ class Noise(PixelRecipe):
         return [rgb.MIDDLE_GREY * (x / level) ** 2 for x in (noisy, cleaned, truth)]  # roughly linear again
 
 
-RECIPES: dict[str, type[Recipe]] = {"raw": Highlights, "ldr": Highlights, "noise": Noise}
+RECIPES: dict[str, Callable[[Settings], Recipe]] = {
+    "raw": Highlights,
+    "ldr": lambda settings: (Photos if settings.objective == "curves" else Highlights)(settings),
+    "mosaic": Mosaic,
+    "noise": Noise,
+}
