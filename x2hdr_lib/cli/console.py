@@ -6,12 +6,14 @@ An error that the user can mend is a ValueError or an OSError whose message says
 import argparse
 import errno
 import io
+import logging
 import math
 import os
 import shlex
 import sys
+import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from contextlib import contextmanager, nullcontext, redirect_stderr, redirect_stdout
 from typing import Any, TextIO, cast
 
 INTERRUPTED = 130
@@ -99,21 +101,19 @@ def discard(descriptor: int) -> None:
 
 
 @contextmanager
-def streams(quiet: bool) -> Iterator[None]:
-    """`quiet` hides what LibRaw and OpenEXR print past Python, straight to descriptor 2, about a damaged file."""
-    with ExitStack() as stack:
-        errors = sys.stderr
-        if quiet:
-            terminal = os.dup(2)
-            if errors is sys.__stderr__:
-                errors = open(terminal, "w", encoding=errors.encoding, closefd=False)  # noqa: SIM115 (loggers keep it)
-            else:
-                stack.callback(os.close, terminal)
-            stack.callback(os.dup2, terminal, 2)
-            discard(2)
-        stack.enter_context(redirect_stdout(cast(TextIO, Unbreakable(sys.stdout))))
-        stack.enter_context(redirect_stderr(cast(TextIO, Unbreakable(errors))))
-        yield
+def quiet_libraries() -> Iterator[None]:
+    """A damaged file gets our one line, and none from its decoder. C libraries print straight to descriptor 2."""
+    for name in ("tifffile", "imagecodecs"):
+        logging.getLogger(name).disabled = True
+    warnings.filterwarnings("ignore", module="PIL")
+    if sys.stderr is sys.__stderr__:
+        sys.stderr = open(os.dup(2), "w")  # noqa: SIM115 (it stays open: loggers keep their stream until exit)
+    with open(os.dup(2), "wb") as terminal:
+        discard(2)
+        try:
+            yield
+        finally:
+            os.dup2(terminal.fileno(), 2)
 
 
 def guard(
@@ -124,7 +124,11 @@ def guard(
 ) -> int:
     """Run a command with the settings of the whole process, and turn a failure or Ctrl-C into a line and a status."""
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # read by torch on Linux: huge pages for large tensors
-    with streams(quiet):
+    with (
+        quiet_libraries() if quiet else nullcontext(),
+        redirect_stdout(cast(TextIO, Unbreakable(sys.stdout))),
+        redirect_stderr(cast(TextIO, Unbreakable(sys.stderr))),
+    ):
         try:
             from x2hdr_lib.pictures import hdr_io  # imports torch, so it follows the line above
 
