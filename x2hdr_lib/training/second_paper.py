@@ -71,15 +71,12 @@ class SecondPaper(PixelRecipe):
 
     def example(self, rng: np.random.Generator, held_out: bool) -> Batch:
         scene = self.scenes.scenes.pick(rng, held_out)
-        size = self.settings.size
-        side = round(size * simulate.log_uniform(rng, 1, 4))  # a crop of a larger view, as the model will meet in use
-        rows, columns = hdr_data.random_square((side, side), size, rng)
         if scene.source:
-            hdr, linear = hdr_data.random_view(self.real_pair(scene), side, rng)[:, rows, columns].chunk(2)
+            hdr, linear = hdr_data.random_view(self.real_pair(scene), self.settings.size, rng).chunk(2)
             ldr = rgb.to_srgb(linear)
         else:
-            view = hdr_data.random_view(self.scenes.load(scene), side, rng)
-            hdr = view[:, rows, columns] * simulate.exposure(view, simulate.log_uniform(rng, 0.02, 0.3))
+            view = hdr_data.random_view(self.scenes.load(scene), self.settings.size, rng)
+            hdr = view * simulate.exposure(view, rng.uniform(0.01, 0.25))
             ldr = simulate.random_photo(hdr, rng)
         return {
             "hdr": hdr,
