@@ -68,6 +68,12 @@ class Config:
     size: int  # the side of the training pictures, which sets the schedule's shift
     widths: tuple[int, ...] = (32, 64, 96, 128, 128)
     latent: int = 8
+    clip_marker: float = 0.0  # what the encoder's input gains where the photo reaches white
+
+    @classmethod
+    def for_size(cls, size: int) -> "Config":
+        """With levels down to 4x4 cells. A deeper one would train on its padding, which a large picture lacks."""
+        return cls(size, cls.widths[: size.bit_length() - 3], clip_marker=1.0)
 
 
 def convolutions(in_width: int, out_width: int) -> list[nn.Module]:
@@ -83,6 +89,10 @@ class DDPM(nn.Module):
         self.encoder = nn.Sequential(nn.PixelUnshuffle(2), *convolutions(12, config.latent))
         self.decoder = nn.Sequential(*convolutions(config.latent, 12), nn.PixelShuffle(2))
         self.unet = pixel_model.UNet(pixel_model.Config(3 + config.latent, config.widths, context=32))
+
+    def encode(self, ldr: Tensor) -> Tensor:
+        """sRGB in [0, 1] to (B, latent, H / 2, W / 2). The steep term tells what clipped from what is merely bright."""
+        return self.encoder(2 * ldr - 1 + self.config.clip_marker * ldr**40)
 
     def predict_noise(self, z: Tensor, t: Tensor, latent: Tensor) -> Tensor:
         """noise = sqrt(alpha_bar) v + sqrt(1 - alpha_bar) z, where the U-Net gives v and `latent` is the photo's.
@@ -110,7 +120,7 @@ class DDPM(nn.Module):
         x0 = pu21.to_model(hdr, white=pu21.WHITE_NITS)
         alpha_bar = diffusion.shifted_cosine_schedule(t, self.config.size)
         z = diffusion.add_noise(x0, noise, alpha_bar)
-        latent = self.encoder(2 * ldr - 1)  # (B, latent, H / 2, W / 2)
+        latent = self.encode(ldr)
         predicted = self.predict_noise(z, t, latent * diffusion.per_picture(keep))
 
         if "multiscale" in weights:
@@ -132,7 +142,7 @@ class DDPM(nn.Module):
         (height, width), device = small.size, self.unet.conv_in.weight.device
         ldr = rgb.to_srgb(small.linear.to(device) / small.white)[None]
         ldr = F.pad(ldr, (0, width % 2, 0, height % 2), mode="replicate")  # the encoder halves its sides
-        latent = self.encoder(2 * ldr - 1)
+        latent = self.encode(ldr)
         scale = GUIDANCE if options.guidance is None else options.guidance
 
         def guided(z: Tensor, t: Tensor) -> Tensor:

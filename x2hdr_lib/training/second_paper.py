@@ -4,16 +4,19 @@ Where the data name a real photo of a scene, that is used. Otherwise a view of t
 JPEG. In both, the photo's white is 1.0 in the HDR picture.
 """
 
+from dataclasses import replace
 from functools import lru_cache
+from pathlib import Path
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from x2hdr_lib.models.perceptual import Perceptual
 from x2hdr_lib.models.picture_options import Options
 from x2hdr_lib.pictures import photo, rgb
-from x2hdr_lib.restore import ldr_diffusion
+from x2hdr_lib.restore import ldr_diffusion, pixel_files
 from x2hdr_lib.training import hdr_data, simulate
 from x2hdr_lib.training.pixel_recipes import PixelRecipe
 from x2hdr_lib.training.recipe import Batch
@@ -38,6 +41,19 @@ def loss_weights(losses: str, changes: str) -> dict[str, float]:
     return weights
 
 
+def configuration(settings: Settings) -> ldr_diffusion.Config:
+    """That of the weights to start from, or of the version that began the run."""
+    if settings.weights:
+        path = Path(settings.weights)
+        config = pixel_files.read(path / "ldr.safetensors" if path.is_dir() else path).config
+        if not isinstance(config, ldr_diffusion.Config):
+            raise ValueError(f"{path} was not trained with --objective ddpm")
+        return replace(config, size=settings.size)
+    return (
+        ldr_diffusion.Config(settings.size) if settings.version == 1 else ldr_diffusion.Config.for_size(settings.size)
+    )
+
+
 class SecondPaper(PixelRecipe):
     validation_size = 64
 
@@ -45,7 +61,7 @@ class SecondPaper(PixelRecipe):
         if settings.task != "ldr":
             raise ValueError("--objective ddpm needs --task ldr")
         weights = loss_weights(settings.losses, settings.loss_weights)
-        super().__init__(settings, ldr_diffusion.DDPM(ldr_diffusion.Config(settings.size)))
+        super().__init__(settings, ldr_diffusion.DDPM(configuration(settings)))
         self.weights = weights
         self.lpips = Perceptual(settings.device).lpips if "lpips" in weights else None
         self.real_pair = lru_cache(32)(self.read_pair)
@@ -71,16 +87,17 @@ class SecondPaper(PixelRecipe):
 
     def example(self, rng: np.random.Generator, held_out: bool) -> Batch:
         scene = self.scenes.scenes.pick(rng, held_out)
+        side = 2 * self.settings.size
         if scene.source:
-            hdr, linear = hdr_data.random_view(self.real_pair(scene), self.settings.size, rng).chunk(2)
-            ldr = rgb.to_srgb(linear)
+            pair = hdr_data.random_view(self.real_pair(scene), side, rng)
         else:
-            view = hdr_data.random_view(self.scenes.load(scene), self.settings.size, rng)
-            hdr = view * simulate.exposure(view, rng.uniform(0.01, 0.25))
-            ldr = simulate.random_photo(hdr, rng)
+            view = hdr_data.random_view(self.scenes.load(scene), side, rng)
+            view = view * simulate.exposure(view, rng.uniform(0.01, 0.25))
+            pair = torch.cat([view, rgb.from_srgb(simulate.random_photo(view, rng))])
+        hdr, ldr = F.avg_pool2d(pair, 2).chunk(2)  # clipped and then shrunk, as a photo is to the working size
         return {
             "hdr": hdr,
-            "ldr": ldr,
+            "ldr": rgb.to_srgb(ldr),
             "noise": simulate.gaussian(rng, hdr.shape),
             "t": torch.tensor(rng.random()),
             "keep": torch.tensor(float(rng.random() >= ldr_diffusion.DROP_RATE)),
