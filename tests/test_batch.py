@@ -114,10 +114,11 @@ def test_a_rerun_runs_the_model_only_for_what_changed(ran):
     assert listing(pattern="*.jpg") == ["a.jpg", "a_2.jpg", "b.jpg", "b_2.jpg"] and Path("out/a.tif").exists()
 
 
-def test_weights_that_were_replaced_in_place_are_noticed(capsys):
+def test_other_weights_are_noticed_even_under_the_same_name(capsys):
     lora = Path(shutil.copy(ASSETS / "nano/text2hdr_lora.safetensors", "lora.safetensors"))
     command = ["--model=nano", "--prompt=a room", "--steps=1", "--width=16", f"--lora={lora}"]
     assert sample.main(command) == sample.main(command) == 0 and capsys.readouterr().out.count("already done") == 1
+    assert sample.main([*command, "--lora-scale=0.5"]) == 0 and "text_001_2.exr" in listing()
     lora.write_bytes(lora.read_bytes()[:-2000] + bytes(2000))
     assert sample.main(command) == 0 and "already done" not in capsys.readouterr().out
 
@@ -309,6 +310,11 @@ def test_a_seed_in_a_prompt_file_as_people_write_it(ending):
 def test_no_option_becomes_part_of_a_prompt(line):
     with pytest.raises(ValueError, match="cannot use|not a valid"):
         prompts.parse(line)
+
+
+def test_spaces_pasted_from_a_web_page_are_spaces():
+    Path("p.txt").write_text("a\xa0room\xa0--d\xa07", "utf-8")
+    assert prompts.read(Path("p.txt")) == [("a room", {"seed": 7})]
 
 
 def test_numpy_numbers_are_options_too():

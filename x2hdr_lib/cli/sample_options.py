@@ -28,9 +28,11 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     add("--model", choices=list(MODELS), help="(default: the LoRA's; else pixel, the one-step model, or flux for text)")
     add("--weights", metavar="FOLDER_OR_HUB_ID", help="another checkpoint, a flux1-dev.safetensors, or a pixel run")
     add("--lora", metavar="FILE", help="another LoRA, or none")
+    add("--lora-scale", type=float, default=1.0, metavar="SCALE", help="scales the LoRA's update (default: 1)")
     add("--vae", metavar="FILE", help="a VAE from train.py --task vae")
     add("--device", help="cuda, mps or cpu (default: the best there is)")
     add("--dtype", choices=["float32", "bfloat16", "float16"], help="of large networks (default: bfloat16 if fast)")
+    add("--bits", type=int, choices=[8, 16], default=16, help="8 halves the memory of flux's weights, at a small error")
 
     add = p.add_argument_group("the picture").add_argument
     add("--strength", type=float, default=1, help="0 to 2: scales the light that is added, in stops (default: 1)")
@@ -57,4 +59,5 @@ def parse(p: argparse.ArgumentParser, argv: list[str] | None) -> argparse.Namesp
 
 def model_choices(args: argparse.Namespace) -> dict[str, Any]:
     """The keyword arguments of `x2hdr.load`."""
-    return {name: getattr(args, name) for name in ("model", "weights", "lora", "vae", "device", "dtype")}
+    names = ("model", "weights", "lora", "lora_scale", "vae", "device", "dtype", "bits")
+    return {name: getattr(args, name) for name in names}

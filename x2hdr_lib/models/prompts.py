@@ -42,7 +42,7 @@ def parse(line: str) -> tuple[str, dict[str, Any]]:
 def read(path: Path) -> list[tuple[str, dict[str, Any]]]:
     """One prompt on each line. Blank lines, and lines that start with #, are passed over."""
     found = []
-    for number, line in enumerate(files.read_text(path).split("\n"), 1):
+    for number, line in enumerate(files.read_text(path).replace("\N{NO-BREAK SPACE}", " ").split("\n"), 1):
         if line.strip() and not line.lstrip().startswith("#"):
             try:
                 found.append(parse(line))
