@@ -1,20 +1,19 @@
 """One result as the files that people use: scene light for editors, and a rendering for screens."""
 
-import io
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-import imagecodecs
-import tifffile
+import numpy as np
 import torch
-from PIL import Image, PngImagePlugin
+import torch.nn.functional as F
 from torch import Tensor
 
-import pu21
-from x2hdr_lib.pictures import camera, files, hdr_io, mark, photo, render, rgb
+from x2hdr_lib.pictures import camera, exif, files, hdr_io, jpeg, mark, photo, render, rgb, source, ultra_hdr, writers
+from x2hdr_lib.pictures.capture import Capture
+from x2hdr_lib.pictures.metadata import Metadata
 from x2hdr_lib.pictures.result import Result
 
 FORMATS = {
@@ -51,53 +50,141 @@ class Export:
         if not abs(exposure) <= 20:
             raise ValueError("the exposure must be from -20 to 20 stops")
         self.result = result
-        self.linear = result.linear.detach().float().cpu()
         self.exposure = exposure
-        self.keep_location = keep_location
+        self.linear = result.linear.detach().float().cpu()
+        self.size = (self.linear.shape[1], self.linear.shape[2])
+        self.peak = float(self.linear.max())
+        self.source = source.read(result.capture)
+        self.metadata = Metadata(self.source.tags, self.source.properties, keep_location)
+        self.photo = result.capture if result.fused and self.source.kind == "photo" else None
+        self.matrix = self.photo.matrix if self.photo else torch.eye(3)  # a photo is rendered in its own primaries
 
     @cached_property
+    def look(self) -> render.Look:
+        linear = rgb.transform(self.matrix.inverse(), render.sample(self.linear)).nan_to_num(0, 0, 0)
+        if not self.result.fused:
+            look = replace(render.CAMERA, gain=render.auto_exposure(linear), contrast=1.2)
+        elif self.source.kind == "raw":
+            look = render.default_look(linear, self.source.tags.get("BaselineExposure", [0])[0])
+            if self.source.preview is not None:
+                look = render.matched_look(linear, self.source.preview, look)
+        elif self.photo and not self.photo.is_hdr:  # a small change of exposure must leave white about white
+            look = render.Look(white=(1, min(2 ** abs(self.exposure), 6)))
+        else:
+            look = render.Look()
+        peak = self.peak if math.isfinite(self.peak) else float(self.linear.nan_to_num(0, 0, 0).max())
+        return replace(look, gain=look.gain * 2**self.exposure).fitted(linear, peak)
+
+    @property
     def gain(self) -> float:
         """What the rendering multiplies scene light by."""
-        return 2**self.exposure * (1 if self.result.fused else render.auto_exposure(self.linear))
+        return self.look.gain
 
     def encode(self, suffix: str) -> bytes:
-        kind, text, buffer = format_of(suffix), mark.text(self.result.header), io.BytesIO()
-        pixels = self.linear.permute(1, 2, 0)
-        if kind == ".exr":
-            return hdr_io.encode_exr(self.linear, {**self.result.header, "comments": text})
-        if kind == ".hdr":
-            data = imagecodecs.rgbe_encode(pixels.clamp(min=0).contiguous().numpy())
-            return bytes(data).replace(b"\n", f"\n# {text}\n".encode(), 1)
-        if kind == ".jpg":
-            data = hdr_io.ultra_hdr(self.linear * self.gain)
-            return data[:2] + b"\xff\xfe" + (len(text) + 2).to_bytes(2) + text.encode() + data[2:]
-        if kind == ".avif":
-            codes = (pu21.pq_encode(pixels * self.gain * 203) * 1023).round().contiguous().numpy().astype("u2")
-            data = imagecodecs.avif_encode(codes, 90, speed=9, bitspersample=10, primaries=1, transfer=16)
-            return bytes(data) + (len(text) + 8).to_bytes(4) + b"free" + text.encode()
-        if kind == ".png":
-            chunks = PngImagePlugin.PngInfo()
-            chunks.add_text("Comment", text)
-            strip = hdr_io.ev_strip(rgb.at_most(self.linear, 1024) * self.gain)
-            Image.fromarray(rgb.to_bytes(strip)).save(buffer, "PNG", compress_level=1, pnginfo=chunks)
+        """The same result and settings always give the same bytes."""
+        comment = mark.text(self.result.header)
+        match format_of(suffix):
+            case ".exr":
+                return hdr_io.encode_exr(
+                    self.linear, {**self.metadata.for_exr(), **self.result.header, "X2HDR": comment}
+                )
+            case ".hdr":
+                return hdr_io.encode_radiance(self.linear).replace(b"\n", f"\n# {comment}\n".encode(), 1)
+            case ".tif":
+                return writers.tiff(self.linear.numpy(), self.metadata.for_tiff(), comment)
+            case ".dng":
+                return writers.dng(self.linear.numpy(), self.look.peak, self.gain, self.metadata.for_tiff(), comment)
+            case ".avif":
+                return writers.avif(self.hdr, self.size, self.matrix, comment)
+            case ".png":
+                return writers.png(hdr_io.ev_strip(rgb.at_most(self.linear, 1024) * self.gain), comment)
+            case _:
+                return self.jpeg(comment)
+
+    def hdr(self, rows: slice) -> np.ndarray:
+        """The HDR rendition of these rows."""
+        x = self.linear.numpy()[:, rows]
+        if self.photo and not self.matrix.equal(torch.eye(3)):
+            x = writers.transform(self.matrix.inverse().numpy(), x)
+        return self.look.hdr(x)
+
+    def jpeg(self, comment: str) -> bytes:
+        """A photo stays its own base, and a JPEG keeps its very bytes. All else is rendered."""
+        ordinary = self.ordinary_photo()
+        kept = self.source.jpeg if ordinary else None
+
+        def renditions(rows: slice) -> tuple[np.ndarray, np.ndarray]:
+            hdr = self.hdr(rows)
+            return ordinary.linear.numpy()[:, rows].clip(0, 1) if ordinary else self.look.sdr(hdr), hdr
+
+        peak = min(self.look.top, self.look.limit)
+        tags = dict(self.metadata.tags)
+        if kept:
+            tags |= {
+                name: v for name, v in self.source.tags.items() if name in ("Orientation", "ColorSpace", "InteropIndex")
+            }
+            orientation = tags.get("Orientation", [1])[0]
+            gain_map = self.own_gain_map(kept) or writers.gain_map(renditions, self.size, peak, None, orientation)
+            base = kept
         else:
-            tifffile.imwrite(buffer, pixels.numpy(), photometric="rgb", description=text, metadata=None)
-        return buffer.getvalue()
+            pixels = np.empty((*self.size, 3), np.uint8)
+            gain_map = writers.gain_map(renditions, self.size, peak, pixels)
+            start, rest = jpeg.stripped(writers.compress(pixels, 97 if ordinary else 92))
+            base = start + writers.profile_segment(self.matrix) + rest
+        segments = jpeg.segment(jpeg.APP1, b"Exif\0\0" + exif.write(tags)) + jpeg.segment(
+            jpeg.COMMENT, comment.encode()
+        )
+        return ultra_hdr.write(base, gain_map, segments, self.metadata.properties)
+
+    def ordinary_photo(self) -> Capture | None:
+        """The photo as an ordinary screen shows it, unless it has no such form or its exposure is to change."""
+        if self.photo is None or self.exposure:
+            return None
+        ordinary = photo.read(self.photo.path, gain_map=False) if self.photo.is_hdr and self.photo.path else self.photo
+        return None if ordinary.is_hdr else ordinary
+
+    def own_gain_map(self, data: bytes) -> ultra_hdr.GainMap | None:
+        """The gain map that the photo came with, if the result is still what that map gives."""
+        if not (self.photo and self.photo.is_hdr):
+            return None
+        as_read = rgb.transform(self.photo.matrix, render.sample(self.photo.linear))
+        return ultra_hdr.read(data) if torch.allclose(render.sample(self.linear), as_read, atol=1e-3) else None
 
     def summary(self) -> str:
         """What happened to the picture, in a few words."""
         capture = self.result.capture
-        share = float(capture.clipped.amax(0).float().mean()) if capture else 0
-        return f"{share:.1%} clipped, peak {math.log2(max(float(self.linear.max()), 1e-9)):+.1f} stops"
+        stops = math.log2(max(self.look.peak * (1 if self.result.fused else self.gain), 1e-9))
+        peak = f"peak {stops:+.1f} stops"
+        if capture is None:
+            return peak
+        if capture.is_hdr:
+            return f"already HDR, {peak}"
+        clipped = sum(int((capture.clipped[:, rows].amax(0) >= 0.5).sum()) for rows in render.bands(*capture.size))
+        share = clipped / math.prod(capture.size)
+        if clipped:
+            return f"{share:.1%} clipped, {peak}" if share >= 0.001 else f"under 0.1% clipped, {peak}"
+        if self.photo:
+            before = rgb.transform(capture.matrix, render.sample(capture.linear))
+            if (render.sample(self.linear) - before).max() > 0.05:
+                return f"nothing clipped, highlights expanded, {peak}"
+        return "nothing clipped" if self.result.fused else f"nothing clipped, {peak}"
 
     def previews(self, longest: int = 1024) -> Previews:
-        after, capture = rgb.at_most(self.linear, longest), self.result.capture
+        after = rgb.at_most(self.linear, longest)
+        capture = self.result.capture
         if capture is None:
             return Previews(after, None, None)
-        before = rgb.resize(capture.plain(), after.shape[1:])
+        # Clipping comes before shrinking, or a small lamp would spread its light.
+        step = max(1, max(capture.size) // longest)
+        windows = (
+            capture.window(slice(top, top + 16 * step), slice(None)) for top in range(0, capture.size[0], 16 * step)
+        )
+        plain = torch.cat([F.avg_pool2d(window.plain(), step, ceil_mode=True) for window in windows], dim=1)
+        before = rgb.resize(plain, after.shape[1:])
         if not self.result.fused:
             return Previews(after, before * render.auto_exposure(before) / render.auto_exposure(after), None)
-        stops = torch.log2(rgb.luminance(after).clamp(min=0.02) / rgb.luminance(before).clamp(min=0.02))
+        measured = rgb.transform(capture.matrix, rgb.resize(capture.linear, after.shape[1:]))
+        stops = torch.log2(rgb.luminance(after).clamp(min=0.1) / rgb.luminance(measured).clamp(min=0.1))
         return Previews(after, before, stops.clamp(min=0))
 
 

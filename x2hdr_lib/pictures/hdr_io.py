@@ -1,4 +1,4 @@
-"""HDR picture files: EXR and Radiance in; those, Ultra HDR JPEG and an exposure strip out.
+"""HDR files: EXR and Radiance in; those and an exposure strip out. `export.py` has the other formats.
 
 EXR and Radiance (.hdr) store floating-point pixels, so they can hold light above white. Whatever the file holds,
 `read` gives finite linear Rec.709 of shape (3, H, W), or a ValueError that names the cause. An ordinary screen cannot
@@ -15,20 +15,13 @@ import imagecodecs
 import numpy as np
 import OpenEXR
 import torch
-from PIL import Image
 from torch import Tensor
 
-from x2hdr_lib.pictures import files, rgb
+from x2hdr_lib.pictures import files, rgb, writers
 
 SUFFIXES = {".exr", ".hdr"}
-WRITABLE = {
-    **dict.fromkeys((".exr", ".hdr"), "the HDR picture, linear Rec.709"),
-    **dict.fromkeys((".jpg", ".jpeg"), "Ultra HDR JPEG, to view and share"),
-    ".png": "only a preview, at EV -4, 0 and +4",
-}
 EXR_MAGIC, RADIANCE_MAGIC = b"v/1\x01", b"#?"  # how their files begin
 HALF_MAX = 65504.0
-ULTRA_HDR_MAX = 10000 / 203  # the format ends at 10,000 cd/m2, and puts white at 203
 
 
 def use_all_cores() -> None:
@@ -40,15 +33,13 @@ def read(path: Path) -> Tensor:
     content = files.read_picture(path)
     if not content.startswith((EXR_MAGIC, RADIANCE_MAGIC)):
         raise ValueError("not an EXR or Radiance file")
-    try:
+    with files.decoding():
         linear, primaries = read_radiance(content) if content.startswith(RADIANCE_MAGIC) else read_exr(content)
-    except (RuntimeError, TypeError, LookupError, ArithmeticError, UnicodeError) as error:  # a header can hold anything
-        raise ValueError("damaged or cut off") from error
-    if not linear.sum().isfinite():  # Inf is too bright to store, so it becomes the brightest value that was stored
-        brightest = float(linear.nan_to_num(nan=0, posinf=0, neginf=0).max())
-        linear = linear.nan_to_num(nan=0, posinf=brightest, neginf=0)
-    if primaries[-1] and not np.allclose(primaries, rgb.REC709, atol=1e-3):  # some writers put zeros for "unknown"
-        linear = rgb.transform(rgb.to_rec709(primaries), linear).nan_to_num()
+        if not linear.sum().isfinite():  # Inf is too bright to store, so it becomes the brightest value that was stored
+            brightest = float(linear.nan_to_num(nan=0, posinf=0, neginf=0).max())
+            linear = linear.nan_to_num(nan=0, posinf=brightest, neginf=0)
+        if primaries[-1] and not np.allclose(primaries, rgb.REC709, atol=1e-3):  # some writers put zeros for "unknown"
+            linear = rgb.transform(rgb.to_rec709(primaries), linear).nan_to_num()
     return linear
 
 
@@ -129,7 +120,7 @@ def attribute(path: Path, name: str) -> str | None:
     try:
         with open(path, "rb") as stream:
             return OpenEXR.File(stream, header_only=True).header().get(name)
-    except (OSError, RuntimeError):
+    except (OSError, RuntimeError, ValueError):
         return None
 
 
@@ -139,13 +130,11 @@ def write(path: Path, linear: Tensor, header: Mapping[str, str] | None = None) -
     if suffix == ".exr":
         files.write(path, encode_exr(linear, header or {}))
     elif suffix == ".hdr":
-        files.write(path, imagecodecs.rgbe_encode(linear.clamp(min=0).permute(1, 2, 0).contiguous().numpy()))
-    elif suffix in (".jpg", ".jpeg"):
-        files.write(path, ultra_hdr(linear))
+        files.write(path, encode_radiance(linear))
     elif suffix == ".png":
         write_png(path, ev_strip(linear))
     else:
-        raise ValueError(f"cannot write {suffix!r}: use .exr, .hdr, .jpg or .png")
+        raise ValueError(f"cannot write {suffix!r}: use .exr, .hdr or .png, or x2hdr.save for the other formats")
 
 
 def encode_exr(linear: Tensor, header: Mapping[str, Any]) -> bytes:
@@ -159,14 +148,8 @@ def encode_exr(linear: Tensor, header: Mapping[str, Any]) -> bytes:
     return buffer.getvalue()
 
 
-def ultra_hdr(linear: Tensor) -> bytes:
-    """An ordinary JPEG, plus a second picture, the gain map, that tells an HDR screen what to brighten."""
-    linear = rgb.at_most(linear, 8192)  # libultrahdr takes sides from 8 to 8192
-    if min(linear.shape[1:]) < 8:
-        linear = rgb.resize(linear, [max(8, side) for side in linear.shape[1:]])
-    rgba = torch.ones(*linear.shape[1:], 4, dtype=torch.float16)
-    rgba[..., :3] = linear.permute(1, 2, 0)
-    return bytes(imagecodecs.ultrahdr_encode(rgba.clamp_(0, ULTRA_HDR_MAX).numpy(), level=95, gamut=0))
+def encode_radiance(linear: Tensor) -> bytes:
+    return bytes(imagecodecs.rgbe_encode(linear.clamp(min=0).permute(1, 2, 0).contiguous().numpy()))
 
 
 def ev_strip(linear: Tensor, longest: int = 1024) -> Tensor:
@@ -176,6 +159,4 @@ def ev_strip(linear: Tensor, longest: int = 1024) -> Tensor:
 
 
 def write_png(path: Path, srgb: Tensor) -> None:
-    buffer = io.BytesIO()
-    Image.fromarray(rgb.to_bytes(srgb)).save(buffer, "PNG", compress_level=1)
-    files.write(path, buffer.getvalue())
+    files.write(path, writers.png(srgb))

@@ -13,6 +13,7 @@ from functools import cached_property
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from x2hdr_lib.pictures import rgb
@@ -73,6 +74,7 @@ class Look:
     contrast: float = 1.0
     knee: float = 0.5  # the SDR rendition rolls off above this
     white: tuple[float, float] = (1.0, 6.0)  # and is white at the picture's peak, held within this range
+    limit: float = HDR_LIMIT  # the HDR rendition rolls off from half of this
     peak: float = 1.0  # the picture's largest value, in scene light
     most_saturated: float = 1.0  # what is brought to the edge of the gamut
 
@@ -90,18 +92,24 @@ class Look:
 
     @cached_property
     def curve(self) -> Table:
-        top = self.top / HDR_LIMIT
-        return Table(lambda x: HDR_LIMIT * roll_off(add_contrast(x * self.gain, self.contrast) / HDR_LIMIT, 0.5, top))
+        limit = self.limit
+        return Table(
+            lambda x: limit * roll_off(add_contrast(x * self.gain, self.contrast) / limit, 0.5, self.top / limit)
+        )
+
+    def into_gamut(self, x: np.ndarray) -> np.ndarray:
+        """Cutting negative channels would shift hues and flatten detail, so colours move towards grey instead."""
+        if self.most_saturated <= 1:
+            return x
+        amount, largest = saturation(x)
+        np.maximum(amount, 0.5, out=amount)
+        x = x - largest
+        x *= roll_off(amount, 0.85, self.most_saturated) / amount
+        x += largest
+        return x
 
     def hdr(self, x: np.ndarray) -> np.ndarray:
-        """Cutting negative channels would shift hues and flatten detail, so colours move towards grey instead."""
-        if self.most_saturated > 1:
-            amount, largest = saturation(x)
-            np.maximum(amount, 0.5, out=amount)
-            x = x - largest
-            x *= roll_off(amount, 0.85, self.most_saturated) / amount
-            x += largest
-        return self.curve(x)
+        return self.curve(self.into_gamut(x))
 
     def sdr(self, hdr: np.ndarray) -> np.ndarray:
         """As on film, each channel rolls off alone, and a bright light pales however pure its colour is."""
@@ -109,7 +117,9 @@ class Look:
         return roll_off(hdr + spill, self.knee, float(np.clip(self.top, *self.white)))
 
 
-CAMERA = Look(contrast=1.45, knee=0.25, white=(3.0, 6.0))  # an S-curve like that of a camera's own JPEG
+# An S-curve like that of a camera's own JPEG. A screen scales all highlights down until the brightest fits, so the limit
+# keeps a few glints from dulling the rest.
+CAMERA = Look(contrast=1.4, knee=0.25, white=(3.0, 6.0), limit=16.0)
 
 
 def auto_exposure(linear: Tensor) -> float:
@@ -120,7 +130,7 @@ def auto_exposure(linear: Tensor) -> float:
         return 1.0
     bright = rgb.quantile(light, 0.9)
     average = float(torch.log(light.clamp(bright / 64, bright)).mean().exp())
-    return min(rgb.MIDDLE_GREY / average, 0.8 / bright)
+    return min(rgb.MIDDLE_GREY / average, 0.6 / bright)
 
 
 def default_look(linear: Tensor, baseline: float) -> Look:
@@ -129,18 +139,21 @@ def default_look(linear: Tensor, baseline: float) -> Look:
     return replace(CAMERA, gain=2 ** (baseline + min(max(lacking / 2, 0), 1.5)))
 
 
-def matched_look(linear: Tensor, preview: Tensor, default: Look) -> Look:
-    """The exposure and contrast that give the tones of a camera's sRGB preview.
+def typical_colours(picture: Tensor) -> Tensor:
+    """(3, 32, 1): the mean colours of equal shares of the pixels, from dark to bright."""
+    pixels = sample(picture).flatten(1)[..., None]
+    ordered = pixels[:, rgb.luminance(pixels).flatten().argsort(stable=True), 0]
+    return F.adaptive_avg_pool1d(ordered, 32)[..., None]
 
-    Histograms are compared, so the two need no alignment. They are those of each pixel's largest channel, which goes
-    through the curves as grey does.
-    """
-    shares = np.linspace(0.05, 0.99, 32)
-    ours, theirs = (np.quantile(sample(x).amax(0).clamp(min=0).numpy(), shares) for x in (linear, preview))
-    stops, contrast = np.meshgrid(np.arange(-5, 5, 0.05), np.arange(1, 2, 0.05))
-    tones = add_contrast(ours * default.gain * 2 ** stops[..., None], contrast[..., None])
-    tones = roll_off(tones, default.knee, sum(default.white) / 2)
-    error = np.square(rgb.to_srgb(torch.from_numpy(tones)).numpy() - theirs).mean(-1)
-    doubt = 1e-5 * stops**2 + 2e-4 * (contrast - default.contrast) ** 2  # decides where a flat preview cannot
+
+def matched_look(linear: Tensor, preview: Tensor, default: Look) -> Look:
+    """The exposure and contrast that give the tones of a camera's sRGB preview. Histograms need no alignment."""
+    ours = default.fitted(linear, 1).into_gamut(typical_colours(linear).numpy()).clip(0)
+    grid = np.meshgrid(np.arange(-5, 5, 0.05), np.arange(1, 1.7, 0.05))
+    stops, contrast = (values.ravel() for values in grid)
+    tones = add_contrast(ours * default.gain * 2**stops, contrast)  # (3, 32, candidates)
+    srgb = rgb.to_srgb(torch.from_numpy(roll_off(tones, default.knee, sum(default.white) / 2)))
+    error = rgb.luminance(srgb - typical_colours(preview))[0].square().mean(0).numpy()
+    doubt = 1e-5 * stops**2 + 6e-4 * (contrast - default.contrast) ** 2  # decides where a flat preview cannot
     best = (error + doubt).argmin()
-    return replace(default, gain=default.gain * 2 ** float(stops.flat[best]), contrast=float(contrast.flat[best]))
+    return replace(default, gain=default.gain * 2 ** float(stops[best]), contrast=float(contrast[best]))

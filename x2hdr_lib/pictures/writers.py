@@ -1,0 +1,147 @@
+"""The pixels of each output format, through its library. `export.py` decides what goes into them."""
+
+import io
+import math
+from collections.abc import Callable
+
+import imagecodecs
+import numpy as np
+import tifffile
+import torch
+from PIL import Image, PngImagePlugin
+from torch import Tensor
+
+import pu21
+from x2hdr_lib.pictures import dng_writer, jpeg, render, rgb
+from x2hdr_lib.pictures.ultra_hdr import OFFSET, GainMap
+
+Renditions = Callable[[slice], tuple[np.ndarray, np.ndarray]]  # from rows to their linear SDR and HDR, (3, rows, W)
+TO_REC2020 = rgb.to_rec709(rgb.REC2020).inverse().numpy()
+TURN = Image.Transpose
+TO_STORED = {  # from upright to how a JPEG with this EXIF orientation holds its pixels
+    2: TURN.FLIP_LEFT_RIGHT,
+    3: TURN.ROTATE_180,
+    4: TURN.FLIP_TOP_BOTTOM,
+    5: TURN.TRANSPOSE,
+    6: TURN.ROTATE_90,
+    7: TURN.TRANSVERSE,
+    8: TURN.ROTATE_270,
+}
+
+
+def transform(matrix: np.ndarray, x: np.ndarray) -> np.ndarray:
+    """As rgb.transform, but a matrix library would start threads, which for a few rows cost more than they save."""
+    return np.einsum("ij,jhw->ihw", matrix, x)
+
+
+def fill(pixels: np.ndarray, planes: np.ndarray) -> None:
+    """(3, rows, W) into (rows, W, 3). NumPy is far quicker at this one plane at a time."""
+    for channel, plane in enumerate(planes):
+        pixels[..., channel] = plane
+
+
+def interleaved(size: tuple[int, int], dtype: type, planes: Callable[[slice], np.ndarray]) -> np.ndarray:
+    pixels: np.ndarray = np.empty((*size, 3), dtype)
+    for rows in render.bands(*size):
+        fill(pixels[rows], planes(rows))
+    return pixels
+
+
+def icc_profile(matrix: Tensor, linear: bool) -> bytes:
+    """For the RGB that `matrix` takes to Rec.709, with sRGB's curve or none."""
+    xyz = rgb.to_xyz(rgb.REC709) @ matrix.double().numpy()
+    primaries = [v for colour in xyz.T for v in (*colour[:2] / colour.sum(), 1)]
+    curve = {"gamma": 1.0} if linear else {"transferfunction": rgb.from_srgb(torch.linspace(0, 1, 1024)).numpy()}
+    profile = imagecodecs.cms_profile("rgb", primaries=primaries, whitepoint=[*rgb.REC709[6:], 1], **curve)
+    return profile[:24] + bytes([7, 208, 0, 1, 0, 1]) + bytes(6) + profile[36:]  # a fixed date, so that files repeat
+
+
+def profile_segment(matrix: Tensor) -> bytes:
+    is_srgb = torch.allclose(matrix, torch.eye(3), atol=2e-3)  # which is what a JPEG with no profile is taken for
+    return b"" if is_srgb else jpeg.segment(jpeg.APP2, jpeg.ICC + b"\1\1" + icc_profile(matrix, linear=False))
+
+
+def compress(pixels: np.ndarray, quality: int) -> bytes:
+    if max(pixels.shape) > 65500:
+        raise ValueError("a JPEG's sides end at 65500 pixels: choose another format")
+    return bytes(imagecodecs.jpeg8_encode(pixels, quality, subsampling="444"))
+
+
+def gains(sdr: np.ndarray, hdr: np.ndarray) -> np.ndarray:
+    gain = hdr + OFFSET
+    gain /= sdr + OFFSET
+    return gain
+
+
+def gain_range(renditions: Renditions, height: int, peak: float) -> tuple[float, float]:
+    """The stops of codes 0 and 255, from the peak and a sample of rows. A gain of 1 falls on a whole code."""
+    rows = range(0, height, max(1, height // 128))
+    found = np.array([(g.min(), g.max()) for g in (gains(*renditions(slice(r, r + 1))) for r in rows)])
+    low = math.log2(min(1.0, float(found.min())))
+    high = math.log2(max(2.0, peak, float(found.max())))
+    step = (high - low) / 254
+    low = math.floor(low / step) * step
+    return low, low + 255 * step
+
+
+def gain_map(
+    renditions: Renditions, size: tuple[int, int], peak: float, base: np.ndarray | None, orientation: int = 1
+) -> GainMap:
+    """At full size and in colour, so that lamps keep their edges and hues. `base`, if given, gets the SDR as 8 bits."""
+    low, high = gain_range(renditions, size[0], peak)
+    to_code = render.Table(lambda gain: ((np.log2(gain) - low) / (high - low) * 255).round().clip(0, 255), np.uint8)
+    to_srgb = render.Table(lambda x: (rgb.to_srgb(torch.from_numpy(x)) * 255).round().numpy(), np.uint8)
+    codes = np.empty((*size, 3), np.uint8)
+    brightest = 1.01  # a capacity must be above 0
+    for rows in render.bands(*size):
+        sdr, hdr = renditions(rows)
+        fill(codes[rows], to_code(gains(sdr, hdr)))
+        brightest = max(brightest, float(hdr.max()))
+        if base is not None:
+            fill(base[rows], to_srgb(sdr))
+    if orientation in TO_STORED:
+        codes = np.asarray(Image.fromarray(codes).transpose(TO_STORED[orientation]))
+    return GainMap(compress(codes, 95), np.array([0, math.log2(brightest)]), np.array([[low, high, 1, OFFSET, OFFSET]]))
+
+
+def avif(hdr: Callable[[slice], np.ndarray], size: tuple[int, int], matrix: Tensor, comment: str) -> bytes:
+    """10-bit PQ in Rec.2020. `matrix` takes what `hdr` gives to Rec.709."""
+    to_pq = render.Table(lambda x: (pu21.pq_encode(torch.from_numpy(x * render.WHITE_NITS)) * 1023).round().numpy(), np.uint16)
+    to_rec2020 = TO_REC2020 @ matrix.numpy()
+    codes = interleaved(size, np.uint16, lambda rows: to_pq(transform(to_rec2020, hdr(rows))))
+    colours = {"primaries": 9, "transfer": 16, "matrix": 9}  # the numbers of Rec.2020 and PQ in ITU-T H.273
+    data = imagecodecs.avif_encode(codes, 90, speed=9, bitspersample=10, pixelformat="444", numthreads=1, **colours)
+    return b"".join([data, (len(comment) + 8).to_bytes(4), b"free", comment.encode()])  # a box that readers skip
+
+
+def tiff(linear: np.ndarray, tags: dng_writer.Tags, comment: str) -> bytes:
+    buffer = io.BytesIO()
+    tifffile.imwrite(
+        buffer,
+        interleaved(linear.shape[1:], np.float32, lambda rows: linear[:, rows]),
+        photometric="rgb",
+        iccprofile=icc_profile(torch.eye(3), linear=True),
+        extratags=[dng_writer.tiff_tag(name, *entry) for name, entry in tags.items() if entry],
+        description=comment,
+        software="X2HDR",
+        metadata=None,
+    )
+    return buffer.getvalue()
+
+
+def dng(linear: np.ndarray, peak: float, gain: float, tags: dng_writer.Tags, comment: str) -> bytes:
+    """Developers cut values at 0 and 1. So these are Rec.2020 and scaled down, and BaselineExposure says by how much."""
+    stops = math.ceil(math.log2(max(peak, 1)))
+    pixels = interleaved(linear.shape[1:], np.float32, lambda rows: transform(TO_REC2020 / 2**stops, linear[:, rows]))
+    baseline = (dng_writer.SIGNED_RATIO, stops + math.log2(gain))
+    tags = {**tags, "BaselineExposure": baseline, "Make": None, "Model": None}  # or they would use that camera's colours
+    return dng_writer.encode(pixels, np.linalg.inv(rgb.to_xyz(rgb.REC2020)), (1, 1, 1), tags, description=comment)
+
+
+def png(srgb: Tensor, comment: str = "") -> bytes:
+    buffer = io.BytesIO()
+    chunks = PngImagePlugin.PngInfo()
+    if comment:
+        chunks.add_text("Comment", comment)
+    Image.fromarray(rgb.to_bytes(srgb)).save(buffer, "PNG", compress_level=1, pnginfo=chunks)
+    return buffer.getvalue()
