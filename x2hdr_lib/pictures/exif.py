@@ -16,11 +16,16 @@ from x2hdr_lib.pictures.dng_writer import BLOB, BYTE, LONG, RATIO, SHORT, SIGNED
 
 MAIN = 0
 DIRECTORIES: dict[int, dict[int, str]] = {
-    MAIN: {TEXT: "Make Model Artist Copyright ImageDescription DateTime Software", SHORT: "Orientation Rating"},
+    MAIN: {
+        TEXT: "Make Model Artist Copyright ImageDescription DateTime Software",
+        SHORT: "Orientation Rating ResolutionUnit",
+        RATIO: "XResolution YResolution",
+    },
     IFD.Exif: {
         TEXT: "DateTimeOriginal DateTimeDigitized OffsetTimeOriginal SubsecTimeOriginal LensMake LensModel "
         "BodySerialNumber LensSerialNumber",
-        SHORT: "ISOSpeedRatings ExposureProgram MeteringMode Flash WhiteBalance FocalLengthIn35mmFilm ColorSpace",
+        SHORT: "ISOSpeedRatings ExposureProgram MeteringMode Flash WhiteBalance FocalLengthIn35mmFilm ColorSpace "
+        "ExifImageWidth ExifImageHeight",
         RATIO: "ExposureTime FNumber FocalLength LensSpecification",
         SIGNED_RATIO: "ExposureBiasValue",
     },
@@ -41,6 +46,18 @@ TAGS = {  # a name, to its directory, number and type
 TAGS["BaselineExposure"] = (MAIN, Base.BaselineExposure, SIGNED_RATIO)  # a DNG's; read, and never written
 CHILDREN: dict[int, list[int]] = {MAIN: [IFD.Exif, IFD.GPSInfo], IFD.Exif: [IFD.Interop]}
 FORMATS = {BYTE: "B", TEXT: "B", BLOB: "B", SHORT: "H", LONG: "I", RATIO: "II", SIGNED_RATIO: "ii", 13: "I"}
+REQUIRED: dict[int, dict[int, tuple[int, bytes]]] = {  # of every JPEG, by the standard
+    MAIN: {
+        **dict.fromkeys((Base.XResolution, Base.YResolution), (RATIO, struct.pack(">II", 72, 1))),
+        Base.ResolutionUnit: (SHORT, b"\0\2"),
+        Base.YCbCrPositioning: (SHORT, b"\0\1"),
+    },
+    IFD.Exif: {
+        Base.ExifVersion: (BLOB, b"0232"),
+        Base.FlashPixVersion: (BLOB, b"0100"),
+        Base.ComponentsConfiguration: (BLOB, b"\1\2\3\0"),
+    },
+}
 LONGEST_TEXT = 1000
 Tags = dict[str, Any]  # a name, to a text or a tuple of numbers
 
@@ -121,8 +138,7 @@ def write(tags: Mapping[str, Any]) -> bytes:
     def add(directory: int) -> bytes | None:
         fields = {TAGS[n][1]: (TAGS[n][2], pack(v, TAGS[n][2])) for n, v in tags.items() if TAGS[n][0] == directory}
         fields |= {child: (LONG, position) for child in CHILDREN.get(directory, []) if (position := add(child))}
-        if directory == IFD.Exif:
-            fields[Base.ExifVersion] = (BLOB, b"0232")
+        fields = REQUIRED.get(directory, {}) | fields
         rows = [
             struct.pack(">HHI", number, kind, len(content) // struct.calcsize(">" + FORMATS[kind]))
             + (content.ljust(4, b"\0") if len(content) <= 4 else append(content))

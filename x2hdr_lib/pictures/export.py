@@ -11,8 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from x2hdr_lib.pictures import camera, exif, files, hdr_io, jpeg, mark, photo, render, rgb, source, ultra_hdr, writers
-from x2hdr_lib.pictures.capture import Capture
+from x2hdr_lib.pictures import camera, files, hdr_io, jpeg, mark, photo, render, rgb, source, ultra_hdr, writers
 from x2hdr_lib.pictures.metadata import Metadata
 from x2hdr_lib.pictures.result import Result
 
@@ -51,17 +50,17 @@ class Export:
             raise ValueError("the exposure must be from -20 to 20 stops")
         self.result = result
         self.exposure = exposure
-        self.linear = result.linear.detach().float().cpu()
+        self.linear = hdr_io.finite(result.linear.detach().float().cpu())
         self.size = (self.linear.shape[1], self.linear.shape[2])
-        self.peak = float(self.linear.max())
         self.source = source.read(result.capture)
         self.metadata = Metadata(self.source.tags, self.source.properties, keep_location)
         self.photo = result.capture if result.fused and self.source.kind == "photo" else None
         self.matrix = self.photo.matrix if self.photo else torch.eye(3)  # a photo is rendered in its own primaries
+        self.is_srgb = torch.allclose(self.matrix, torch.eye(3), atol=2e-3)
 
     @cached_property
     def look(self) -> render.Look:
-        linear = rgb.transform(self.matrix.inverse(), render.sample(self.linear)).nan_to_num(0, 0, 0)
+        linear = rgb.transform(self.matrix.inverse(), render.sample(self.linear))
         if not self.result.fused:
             look = replace(render.CAMERA, gain=render.auto_exposure(linear), contrast=1.2)
         elif self.source.kind == "raw":
@@ -72,8 +71,7 @@ class Export:
             look = render.Look(white=(1, min(2 ** abs(self.exposure), 6)))
         else:
             look = render.Look()
-        peak = self.peak if math.isfinite(self.peak) else float(self.linear.nan_to_num(0, 0, 0).max())
-        return replace(look, gain=look.gain * 2**self.exposure).fitted(linear, peak)
+        return replace(look, gain=look.gain * 2**self.exposure).fitted(linear, float(self.linear.max()))
 
     @property
     def gain(self) -> float:
@@ -104,51 +102,47 @@ class Export:
     def hdr(self, rows: slice) -> np.ndarray:
         """The HDR rendition of these rows."""
         x = self.linear.numpy()[:, rows]
-        if self.photo and not self.matrix.equal(torch.eye(3)):
+        if not self.matrix.equal(torch.eye(3)):
             x = writers.transform(self.matrix.inverse().numpy(), x)
         return self.look.hdr(x)
 
     def jpeg(self, comment: str) -> bytes:
         """A photo stays its own base, and a JPEG keeps its very bytes. All else is rendered."""
-        ordinary = self.ordinary_photo()
-        kept = self.source.jpeg if ordinary else None
-
-        def renditions(rows: slice) -> tuple[np.ndarray, np.ndarray]:
-            hdr = self.hdr(rows)
-            return ordinary.linear.numpy()[:, rows].clip(0, 1) if ordinary else self.look.sdr(hdr), hdr
-
         peak = min(self.look.top, self.look.limit)
-        tags = dict(self.metadata.tags)
-        if kept:
-            tags |= {
-                name: v for name, v in self.source.tags.items() if name in ("Orientation", "ColorSpace", "InteropIndex")
-            }
-            orientation = tags.get("Orientation", [1])[0]
-            gain_map = self.own_gain_map(kept) or writers.gain_map(renditions, self.size, peak, None, orientation)
-            base = kept
+        base = self.source.jpeg if self.photo and not self.exposure else None
+        kept = self.source.tags if base else {}
+        if base:
+            turn = kept.get("Orientation", [1])[0]
+            gain_map = self.own_gain_map(base) or writers.gain_map(self.renditions(), self.size, peak, None, turn)
         else:
             pixels = np.empty((*self.size, 3), np.uint8)
-            gain_map = writers.gain_map(renditions, self.size, peak, pixels)
-            start, rest = jpeg.stripped(writers.compress(pixels, 97 if ordinary else 92))
-            base = start + writers.profile_segment(self.matrix) + rest
-        segments = jpeg.segment(jpeg.APP1, b"Exif\0\0" + exif.write(tags)) + jpeg.segment(
-            jpeg.COMMENT, comment.encode()
-        )
+            gain_map = writers.gain_map(self.renditions(), self.size, peak, pixels)
+            base = writers.compress(pixels, 97 if self.photo else 92, None if self.is_srgb else self.matrix)
+        segments = self.metadata.for_jpeg(self.size, self.is_srgb, kept) + jpeg.segment(jpeg.COMMENT, comment.encode())
         return ultra_hdr.write(base, gain_map, segments, self.metadata.properties)
 
-    def ordinary_photo(self) -> Capture | None:
-        """The photo as an ordinary screen shows it, unless it has no such form or its exposure is to change."""
-        if self.photo is None or self.exposure:
-            return None
-        ordinary = photo.read(self.photo.path, gain_map=False) if self.photo.is_hdr and self.photo.path else self.photo
-        return None if ordinary.is_hdr else ordinary
+    def renditions(self) -> writers.Renditions:
+        """A photo is its own SDR rendition, unless its exposure is to change or it has none, as in PQ."""
+        ordinary = None if self.exposure else self.photo
+        if ordinary and ordinary.is_hdr and ordinary.path:
+            ordinary = photo.read(ordinary.path, gain_map=False)
+        sdr = ordinary.linear.numpy() if ordinary and not ordinary.is_hdr else None
+
+        def both(rows: slice) -> tuple[np.ndarray, np.ndarray]:
+            hdr = self.hdr(rows)
+            return self.look.sdr(hdr) if sdr is None else sdr[:, rows].clip(0, 1), hdr
+
+        return both
 
     def own_gain_map(self, data: bytes) -> ultra_hdr.GainMap | None:
         """The gain map that the photo came with, if the result is still what that map gives."""
-        if not (self.photo and self.photo.is_hdr):
-            return None
-        as_read = rgb.transform(self.photo.matrix, render.sample(self.photo.linear))
-        return ultra_hdr.read(data) if torch.allclose(render.sample(self.linear), as_read, atol=1e-3) else None
+        return ultra_hdr.read(data) if self.photo and self.photo.is_hdr and self.change() < 1e-3 else None
+
+    def change(self) -> float:
+        """The most that the result differs from the photo, in a sample of its pixels."""
+        assert self.photo
+        before = rgb.transform(self.photo.matrix, render.sample(self.photo.linear))
+        return float((render.sample(self.linear) - before).abs().max())
 
     def summary(self) -> str:
         """What happened to the picture, in a few words."""
@@ -163,10 +157,8 @@ class Export:
         share = clipped / math.prod(capture.size)
         if clipped:
             return f"{share:.1%} clipped, {peak}" if share >= 0.001 else f"under 0.1% clipped, {peak}"
-        if self.photo:
-            before = rgb.transform(capture.matrix, render.sample(capture.linear))
-            if (render.sample(self.linear) - before).max() > 0.05:
-                return f"nothing clipped, highlights expanded, {peak}"
+        if self.photo and self.change() > 0.05:
+            return f"nothing clipped, highlights expanded, {peak}"
         return "nothing clipped" if self.result.fused else f"nothing clipped, {peak}"
 
     def previews(self, longest: int = 1024) -> Previews:
@@ -198,7 +190,11 @@ def save(
     auto_exposure: bool = False,
     keep_location: bool = False,
 ) -> None:
-    """Write one file, whose suffix chooses the format. `source` is the RAW file or photo that `linear` was made from."""
+    """Write one file, whose suffix chooses the format.
+
+    With the `source` that `linear` was made from, the file is the one that sample.py writes. With none, 1.0 is a
+    screen's white, or else `auto_exposure` chooses one, as a result from text or with fuse=False needs.
+    """
     kind, capture = format_of(Path(path).suffix), None
     if source is not None:
         capture = (photo.read if Path(source).suffix.lower() in photo.SUFFIXES else camera.read)(Path(source))

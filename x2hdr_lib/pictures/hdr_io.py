@@ -35,12 +35,17 @@ def read(path: Path) -> Tensor:
         raise ValueError("not an EXR or Radiance file")
     with files.decoding():
         linear, primaries = read_radiance(content) if content.startswith(RADIANCE_MAGIC) else read_exr(content)
-        if not linear.sum().isfinite():  # Inf is too bright to store, so it becomes the brightest value that was stored
-            brightest = float(linear.nan_to_num(nan=0, posinf=0, neginf=0).max())
-            linear = linear.nan_to_num(nan=0, posinf=brightest, neginf=0)
+        linear = finite(linear)
         if primaries[-1] and not np.allclose(primaries, rgb.REC709, atol=1e-3):  # some writers put zeros for "unknown"
             linear = rgb.transform(rgb.to_rec709(primaries), linear).nan_to_num()
     return linear
+
+
+def finite(linear: Tensor) -> Tensor:
+    """NaN becomes 0. Inf was too bright to store, so it becomes the brightest value that was stored."""
+    if linear.sum().isfinite():
+        return linear
+    return linear.nan_to_num(nan=0, posinf=float(linear.nan_to_num(nan=0, posinf=0, neginf=0).max()), neginf=0)
 
 
 def read_exr(content: bytes) -> tuple[Tensor, tuple[float, ...]]:

@@ -21,7 +21,7 @@ def segment(kind: int, content: bytes) -> bytes:
 
 
 def walk(data: bytes, position: int) -> tuple[list[bytes], int | None]:
-    """The segments of the picture that starts here, without any stray bytes, and where it ends, unless it is cut off."""
+    """The segments of the picture that starts here, without stray bytes, and where it ends, unless it is cut off."""
     found, marker = [], MARKER.search(data, position)
     while marker and marker[0] != END:
         start = marker.start()

@@ -5,7 +5,7 @@ from typing import Any
 
 from tifffile import TIFF
 
-from x2hdr_lib.pictures import exif, xmp
+from x2hdr_lib.pictures import exif, jpeg, xmp
 from x2hdr_lib.pictures.dng_writer import BYTE
 
 PRIVATE_PROPERTIES = [
@@ -13,7 +13,8 @@ PRIVATE_PROPERTIES = [
     *("aux:SerialNumber", "aux:LensSerialNumber"),
 ]
 PROPERTIES = [*xmp.LISTS, "xmp:Rating", "xmp:Label", "xmp:CreateDate", "aux:Lens", *PRIVATE_PROPERTIES]
-OF_THE_FILE = {"Orientation", "ColorSpace", "InteropIndex", "BaselineExposure"}  # true only of the input's own pixels
+# True only while the input's own pixels are kept
+OF_THE_PIXELS = ["Orientation", "ColorSpace", "InteropIndex", "XResolution", "YResolution", "ResolutionUnit"]
 SHARED = {"Artist": "dc:creator", "Copyright": "dc:rights", "LensModel": "aux:Lens"}  # what both EXIF and XMP can hold
 EXR_NAMES = {
     "Copyright": "owner",
@@ -38,7 +39,9 @@ class Metadata:
     def __init__(self, tags: exif.Tags, properties: dict[str, list[str]], keep_location: bool) -> None:
         def travels(name: str) -> bool:
             private = name.startswith("GPS") or name.endswith("SerialNumber") or name in PRIVATE_PROPERTIES
-            return name not in OF_THE_FILE and (keep_location or not private)
+            return name not in [*OF_THE_PIXELS, "BaselineExposure", "ExifImageWidth", "ExifImageHeight"] and (
+                keep_location or not private
+            )
 
         self.tags = {name: value for name, value in tags.items() if travels(name)} | {"Software": "X2HDR"}
         self.properties = {name: values for name, values in properties.items() if travels(name)}
@@ -49,6 +52,14 @@ class Metadata:
             self.properties.setdefault("xmp:Rating", [str(int(self.tags.pop("Rating")[0]))])
         while len(xmp.packet(self.properties)) > XMP_BYTES:
             del self.properties[max(self.properties, key=lambda name: len(str(self.properties[name])))]
+
+    def for_jpeg(self, size: tuple[int, int], is_srgb: bool, kept: exif.Tags) -> bytes:
+        """The EXIF segment. `kept` is the tags of a JPEG whose picture is kept."""
+        tags = {"ColorSpace": (1 if is_srgb else 0xFFFF,), **self.tags}
+        tags |= {name: kept[name] for name in OF_THE_PIXELS if name in kept}
+        height, width = size[::-1] if tags.get("Orientation", [1])[0] > 4 else size
+        tags |= {"ExifImageHeight": (height,), "ExifImageWidth": (width,)}
+        return jpeg.segment(jpeg.APP1, b"Exif\0\0" + exif.write(tags))
 
     def for_exr(self) -> dict[str, Any]:
         """OpenEXR's standard attributes."""

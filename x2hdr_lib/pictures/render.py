@@ -109,7 +109,9 @@ class Look:
         return x
 
     def hdr(self, x: np.ndarray) -> np.ndarray:
-        return self.curve(self.into_gamut(x))
+        x = self.into_gamut(x)
+        is_straight = self.contrast == 1 and self.top <= self.limit
+        return np.maximum(x * self.gain, 0) if is_straight else self.curve(x)
 
     def sdr(self, hdr: np.ndarray) -> np.ndarray:
         """As on film, each channel rolls off alone, and a bright light pales however pure its colour is."""
@@ -117,8 +119,8 @@ class Look:
         return roll_off(hdr + spill, self.knee, float(np.clip(self.top, *self.white)))
 
 
-# An S-curve like that of a camera's own JPEG. A screen scales all highlights down until the brightest fits, so the limit
-# keeps a few glints from dulling the rest.
+# An S-curve like that of a camera's own JPEG. A screen scales all highlights down until the brightest fits, so the
+# limit keeps a few glints from dulling the rest.
 CAMERA = Look(contrast=1.4, knee=0.25, white=(3.0, 6.0), limit=16.0)
 
 
@@ -134,7 +136,7 @@ def auto_exposure(linear: Tensor) -> float:
 
 
 def default_look(linear: Tensor, baseline: float) -> Look:
-    """For a RAW with no preview: its BaselineExposure, and for a dark picture half of what it lacks, up to 1.5 stops."""
+    """For a RAW with no preview: its BaselineExposure, and half of what it then still lacks, up to 1.5 stops."""
     lacking = math.log2(auto_exposure(linear)) - baseline
     return replace(CAMERA, gain=2 ** (baseline + min(max(lacking / 2, 0), 1.5)))
 

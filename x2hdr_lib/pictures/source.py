@@ -40,7 +40,7 @@ def read(capture: Capture | None) -> Source:
 
 
 def sidecars(path: Path, kind: str) -> list[Path]:
-    """Where editors keep ratings and keywords: Lightroom in NAME.xmp, for RAW only, and darktable in NAME.SUFFIX.xmp."""
+    """Editors keep ratings and keywords here: Lightroom in NAME.xmp, for RAW only, darktable in NAME.SUFFIX.xmp."""
     stems = [path.stem, path.name] if kind == "raw" else [path.name]
     return [path.with_name(stem + suffix) for stem in stems for suffix in (".XMP", ".xmp")]
 

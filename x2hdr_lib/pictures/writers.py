@@ -47,6 +47,12 @@ def interleaved(size: tuple[int, int], dtype: type, planes: Callable[[slice], np
     return pixels
 
 
+def code_table(curve: Callable[[Tensor], Tensor], bits: int = 8) -> render.Table:
+    """From linear values to whole codes, by a curve that gives 0 to 1."""
+    dtype = np.uint8 if bits == 8 else np.uint16
+    return render.Table(lambda x: (curve(torch.from_numpy(x)).clamp(0, 1) * (2**bits - 1)).round().numpy(), dtype)
+
+
 def icc_profile(matrix: Tensor, linear: bool) -> bytes:
     """For the RGB that `matrix` takes to Rec.709, with sRGB's curve or none."""
     xyz = rgb.to_xyz(rgb.REC709) @ matrix.double().numpy()
@@ -56,15 +62,15 @@ def icc_profile(matrix: Tensor, linear: bool) -> bytes:
     return profile[:24] + bytes([7, 208, 0, 1, 0, 1]) + bytes(6) + profile[36:]  # a fixed date, so that files repeat
 
 
-def profile_segment(matrix: Tensor) -> bytes:
-    is_srgb = torch.allclose(matrix, torch.eye(3), atol=2e-3)  # which is what a JPEG with no profile is taken for
-    return b"" if is_srgb else jpeg.segment(jpeg.APP2, jpeg.ICC + b"\1\1" + icc_profile(matrix, linear=False))
-
-
-def compress(pixels: np.ndarray, quality: int) -> bytes:
+def compress(pixels: np.ndarray, quality: int, matrix: Tensor | None = None) -> bytes:
+    """A JPEG in sRGB, or with a profile for the primaries that `matrix` takes to Rec.709."""
     if max(pixels.shape) > 65500:
         raise ValueError("a JPEG's sides end at 65500 pixels: choose another format")
-    return bytes(imagecodecs.jpeg8_encode(pixels, quality, subsampling="444"))
+    data = bytes(imagecodecs.jpeg8_encode(pixels, quality, subsampling="444"))
+    if matrix is None:
+        return data
+    start, rest = jpeg.stripped(data)
+    return start + jpeg.segment(jpeg.APP2, jpeg.ICC + b"\1\1" + icc_profile(matrix, linear=False)) + rest
 
 
 def gains(sdr: np.ndarray, hdr: np.ndarray) -> np.ndarray:
@@ -87,10 +93,10 @@ def gain_range(renditions: Renditions, height: int, peak: float) -> tuple[float,
 def gain_map(
     renditions: Renditions, size: tuple[int, int], peak: float, base: np.ndarray | None, orientation: int = 1
 ) -> GainMap:
-    """At full size and in colour, so that lamps keep their edges and hues. `base`, if given, gets the SDR as 8 bits."""
+    """At full size and in colour, so that lamps keep their edges and hues. The SDR goes into `base`, if given."""
     low, high = gain_range(renditions, size[0], peak)
-    to_code = render.Table(lambda gain: ((np.log2(gain) - low) / (high - low) * 255).round().clip(0, 255), np.uint8)
-    to_srgb = render.Table(lambda x: (rgb.to_srgb(torch.from_numpy(x)) * 255).round().numpy(), np.uint8)
+    to_code = code_table(lambda gain: (gain.log2() - low) / (high - low))
+    to_srgb = code_table(rgb.to_srgb)
     codes = np.empty((*size, 3), np.uint8)
     brightest = 1.01  # a capacity must be above 0
     for rows in render.bands(*size):
@@ -106,7 +112,7 @@ def gain_map(
 
 def avif(hdr: Callable[[slice], np.ndarray], size: tuple[int, int], matrix: Tensor, comment: str) -> bytes:
     """10-bit PQ in Rec.2020. `matrix` takes what `hdr` gives to Rec.709."""
-    to_pq = render.Table(lambda x: (pu21.pq_encode(torch.from_numpy(x * render.WHITE_NITS)) * 1023).round().numpy(), np.uint16)
+    to_pq = code_table(lambda x: pu21.pq_encode(x * render.WHITE_NITS), bits=10)
     to_rec2020 = TO_REC2020 @ matrix.numpy()
     codes = interleaved(size, np.uint16, lambda rows: to_pq(transform(to_rec2020, hdr(rows))))
     colours = {"primaries": 9, "transfer": 16, "matrix": 9}  # the numbers of Rec.2020 and PQ in ITU-T H.273
@@ -130,11 +136,12 @@ def tiff(linear: np.ndarray, tags: dng_writer.Tags, comment: str) -> bytes:
 
 
 def dng(linear: np.ndarray, peak: float, gain: float, tags: dng_writer.Tags, comment: str) -> bytes:
-    """Developers cut values at 0 and 1. So these are Rec.2020 and scaled down, and BaselineExposure says by how much."""
+    """Developers cut values at 0 and 1. So these are Rec.2020, and scaled down by what BaselineExposure adds."""
     stops = math.ceil(math.log2(max(peak, 1)))
     pixels = interleaved(linear.shape[1:], np.float32, lambda rows: transform(TO_REC2020 / 2**stops, linear[:, rows]))
     baseline = (dng_writer.SIGNED_RATIO, stops + math.log2(gain))
-    tags = {**tags, "BaselineExposure": baseline, "Make": None, "Model": None}  # or they would use that camera's colours
+    nameless = {"Make": None, "Model": None}  # or developers would apply that camera's colour profile
+    tags = {**tags, **nameless, "BaselineExposure": baseline}
     return dng_writer.encode(pixels, np.linalg.inv(rgb.to_xyz(rgb.REC2020)), (1, 1, 1), tags, description=comment)
 
 

@@ -58,7 +58,9 @@ def packet(properties: Mapping[str, Sequence[str]], elements: str = "") -> bytes
     used = [prefix for prefix in NAMESPACES if prefix != "rdf" and f"{prefix}:" in attributes + elements]
     declared = "".join(f' xmlns:{prefix}="{NAMESPACES[prefix]}"' for prefix in used)
     text = (
+        '<?xpacket begin="\ufeff" id="W5M0MpCehiHzreSzNTczkc9d"?>'
         f'<x:xmpmeta xmlns:x="adobe:ns:meta/"><rdf:RDF xmlns:rdf="{NAMESPACES["rdf"]}">'
         f'<rdf:Description rdf:about=""{declared}{attributes}>{elements}</rdf:Description></rdf:RDF></x:xmpmeta>'
+        '<?xpacket end="w"?>'
     )
     return re.sub("[\0-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]", "", text).encode()  # XML forbids these characters
