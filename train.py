@@ -1,9 +1,12 @@
-"""Train any of the models. With no other argument, teach nano HDR from the starter scenes in a few minutes.
+"""Teach a pretrained diffusion model HDR, by training a LoRA (Sec. 4 and 5).
 
-The model and the task choose a recipe, which says what an example and its loss are. One loop, in trainer.py, runs them
-all. The paper's own training is the recipe LoRA in latent_recipes.py, and the defaults are in train_settings.py.
+It is ordinary fine-tuning. The only thing that makes it HDR is that the pictures go through PU21 on their way in:
 
-    python train.py --task text
+    picture -> PU21 -> VAE -> latent -> add noise, for a random time -> denoiser + LoRA -> loss -> backward -> step
+
+`train` is the only loop. The other recipes (the VAE, nano's base, the pixel models) hand it a loss of their own.
+
+    python train.py --task text        # nano, on the starter scenes, in a few minutes
     python train.py --task raw --model flux --data my_hdrs/ --out runs/raw
     torchrun --nproc-per-node 4 train.py --task text --model flux --data my_hdrs/
 """
@@ -11,117 +14,153 @@ all. The paper's own training is the recipe LoRA in latent_recipes.py, and the d
 import argparse
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from x2hdr_assets import ASSETS
-from x2hdr_lib.cli import console
+import numpy as np
+import torch
+from torch import Tensor
 
-if TYPE_CHECKING:
-    from x2hdr_lib.training.train_settings import Settings
+import lora
+import pu21
+from x2hdr_lib.cli import console, train_command, train_options
+from x2hdr_lib.models import devices, prompts
+from x2hdr_lib.models.backbones import Flux
+from x2hdr_lib.models.condition import condition_picture
+from x2hdr_lib.pictures.capture import Capture
+from x2hdr_lib.training import batches, latent_recipes, nano_recipes, pixel_recipes, run_folder, second_paper
+from x2hdr_lib.training.hdr_data import Scene
+from x2hdr_lib.training.muon import Muon
+from x2hdr_lib.training.recipe import Batch, Recipe
+from x2hdr_lib.training.simulate import gaussian
+from x2hdr_lib.training.train_settings import Settings
 
-TASKS = ["text", "raw", "ldr", "vae", "pretrain-vae", "pretrain", "noise", "mosaic"]
+PROMPT_DROPOUT = 0.5  # of RAW and LDR examples, so that the result works with no prompt too
+
+
+class LoRA(latent_recipes.LatentRecipe):
+    """The paper's recipe. All of the backbone is frozen, and only each adapted layer's A and B learn."""
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        backbone = self.backbone
+        self.conditional = settings.task != "text"  # the denoiser is also given a RAW or a photo
+
+        # The VAE and the text encoders never change, so each crop and each caption goes through them once.
+        self.cache.encode_pictures(self.encode)
+        self.cache.encode_prompts({prompts.EMPTY}.union(*map(self.prompts_of, self.cache.scenes())))
+
+        # The LoRA goes in, as a branch B A beside each chosen layer. B starts at zero, so nothing has changed yet.
+        backbone.workload = devices.Workload(settings.size**2, training=True)
+        backbone.denoiser.recompute = settings.recompute
+        network, layers = backbone.denoiser, backbone.lora_layers
+        if self.conditional and isinstance(backbone, Flux):
+            network, layers = backbone.condition_reader, backbone.condition_layers
+        updates = lora.fresh(network, layers, settings.rank, self.conditional)
+        self.matrices = lora.trainable(network, updates).to(backbone.device)
+        self.adapted = [network]  # in a list, so that torch does not count its frozen weights as this module's
+
+    def encode(self, linear: Tensor, capture: Capture | None) -> tuple[Tensor, Tensor]:
+        """A crop (3, H, W), and a camera's capture of it, to their latents' mean and spread: (1 or 2, C, h, w)."""
+        task, encoding = self.settings.task, self.settings.encoding
+        pictures = [pu21.to_model(linear, encoding)]  # the one line that makes it HDR
+        if capture:
+            pictures.append(condition_picture(capture, task, (linear.shape[1], linear.shape[2]), encoding))
+        return self.backbone.vae.encode(torch.stack(pictures).to(self.backbone.device))
+
+    def prompts_of(self, scene: Scene) -> list[str]:
+        if self.conditional:
+            return [*scene.captions] or [prompts.EMPTY]
+        return [prompts.with_trigger(caption) for caption in scene.captions or [""]]
+
+    def example(self, rng: np.random.Generator, held_out: bool) -> Batch:
+        """Draw a crop's latent x0, a time, noise and a caption."""
+        scene, mean, std = self.cache.pick(rng, held_out)
+        x0, *condition = mean + std * gaussian(rng, mean.shape)
+        u = torch.tensor([rng.uniform(1e-6, 1 - 1e-6)])
+        (t,) = self.backbone.objective.training_times(u, x0[None], self.conditional)
+        noise = gaussian(rng, x0.shape)
+
+        dropped = self.conditional and rng.random() < PROMPT_DROPOUT
+        choices = [prompts.EMPTY] if dropped else self.prompts_of(scene)
+        text = self.cache.text(choices[rng.integers(len(choices))])
+        example = {"x0": x0, "t": t, "noise": noise, "tokens": text.tokens, "pooled": text.pooled}
+        return example | {"condition": condition[0]} if condition else example
+
+    def forward(self, batch: Batch) -> Tensor:
+        """The loss: at z = (1 - t) x0 + t noise, the velocity should be noise - x0. See `diffusion.flow_loss`."""
+        velocity = self.backbone.velocity(self.text(batch), batch.get("condition"), guidance=1)  # a function of z and t
+        return self.backbone.objective.loss(velocity, batch["x0"], batch["noise"], batch["t"]).mean()
+
+    def save(self, folder: Path) -> None:
+        self.backbone.write_lora(folder / "lora.safetensors", self.adapted[0], latent_recipes.header(self.settings))
+
+
+def train(settings: Settings, resume: bool = False) -> run_folder.Run:
+    """The loop. A recipe says what an example and its loss are; the `Run` logs, validates, saves and resumes."""
+    device, dtype = torch.device(settings.device), getattr(torch, settings.dtype)
+    with run_folder.started(settings, resume):
+        recipe = recipe_for(settings)
+        weights: list[Tensor] = [weight for weight in recipe.parameters() if weight.requires_grad]
+        optimisers = optimisers_for(recipe, weights)
+        run = run_folder.Run(recipe, optimisers, resume)
+
+        for passes in run.steps():
+            # A large batch is split among passes and processes, and their gradients add up.
+            step_loss = torch.zeros((), device=device)
+            for batch, share in passes:
+                with devices.autocast(device, dtype):
+                    loss = share * recipe(batch)
+                loss.backward()
+                step_loss += loss.detach()
+            batches.sum_gradients(weights)
+            gradient_norm = torch.nn.utils.clip_grad_norm_(weights, 1.0)
+
+            for optimiser in optimisers:
+                optimiser.param_groups[0]["lr"] = learning_rate(recipe, run.step)
+                optimiser.step()
+                optimiser.zero_grad()
+            run.record(step_loss, gradient_norm)
+    return run
+
+
+def recipe_for(settings: Settings) -> Recipe:
+    if settings.objective == "ddpm":
+        return second_paper.SecondPaper(settings)
+    if settings.model == "pixel":
+        return pixel_recipes.RECIPES[settings.task](settings)
+    others = {"vae": latent_recipes.TuneVAE, **nano_recipes.RECIPES}
+    return others.get(settings.task, LoRA)(settings)
+
+
+def optimisers_for(recipe: Recipe, weights: list[Tensor]) -> list[torch.optim.Optimizer]:
+    """AdamW, as the authors use. A network that is trained from scratch has Muon for its matrices."""
+    settings = recipe.settings
+    for_muon = [weight for weight in weights if recipe.from_scratch and Muon.suits(weight)]
+    for_adamw = [weight for weight in weights if not (recipe.from_scratch and Muon.suits(weight))]
+    adamw = torch.optim.AdamW(for_adamw, settings.lr, weight_decay=settings.weight_decay, fused=True)
+    if not for_muon:
+        return [adamw]
+    return [adamw, Muon(for_muon, settings.lr, settings.weight_decay, getattr(torch, settings.dtype))]
+
+
+def learning_rate(recipe: Recipe, step: int) -> float:
+    """Constant in fine-tuning. From scratch, it rises over 100 steps, holds, and falls to zero over the last 40%."""
+    lr, steps = recipe.settings.lr, recipe.settings.steps
+    return lr * min((step + 1) / 100, 1, (steps - step) / (0.4 * steps)) if recipe.from_scratch else lr
 
 
 def parser() -> argparse.ArgumentParser:
-    p, count, amount = console.parser(__doc__), console.positive(int), console.positive(float)
-    add = p.add_argument
-    add("--task", choices=TASKS, help="(default: text)")
-    add("--model", choices=["nano", "flux", "sd15", "pixel"], help="(default: nano)")
-    add("--weights", metavar="FOLDER_OR_HUB_ID", help="a checkpoint to start from; pretrain takes only its VAE")
-    add("--out", metavar="FOLDER", help="(default: runs/MODEL-TASK)")
-    add("--resume", action="store_true", help="go on with the run in --out, to --steps if that is given")
-
-    add = p.add_argument_group("the data").add_argument
-    add("--data", metavar="PATH", help="a folder of .exr, .hdr or RAW brackets, or a metadata file (default: starter)")
-    add("--captions", metavar="FILE", help="a metadata file with captions for the pictures of --data")
-    add("--size", type=count, metavar="PIXELS", help="the side of a training picture")
-    add("--crops", type=amount, help="crops to cut from each megapixel of data")
-    add("--encoding", choices=["pu21", "pq", "linear"], help="(default: pu21)")
-    add("--export-crops", type=Path, metavar="FOLDER", help="train nothing: write the crops, and PNGs for a captioner")
-
-    add = p.add_argument_group("the run (defaults depend on the model and the task)").add_argument
-    add("--steps", type=count, help="updates of the weights")
-    add("--batch", type=count, help="pictures in one step, over all processes")
-    add("--lr", type=amount, help="learning rate")
-    add("--rank", type=count, help="the LoRA's rank")
-    add("--seed", type=int, help="(default: 42)")
-    add("--save-every", type=count, metavar="STEPS", help="how often to validate, save and draw a preview")
-
-    add = p.add_argument_group("the machine").add_argument
-    add("--device", help="cuda, mps or cpu (default: the best there is)")
-    add("--dtype", choices=["float32", "bfloat16"], help="for matrix products; trained weights are always float32")
-    add("--accumulate", type=count, help="split each process's share of a step into this many passes")
-    add("--recompute", action=argparse.BooleanOptionalAction, help="gradient checkpointing (default: flux, sd15 LoRAs)")
-
-    add = p.add_argument_group("for --model pixel").add_argument
-    add("--refine", action="store_true", default=None, help="for raw and ldr: a second stage that minds small errors")
-    add("--objective", choices=["flow", "ddpm"], help="for ldr: ddpm is the second paper's model (default: flow)")
-    add("--losses", metavar="LIST", help="for ddpm: all (default), none, or multiscale,reconstruction,lpips,exposure")
-    add("--loss-weights", metavar="NAME=VALUE,...", help="for ddpm: other weights for those losses")
-    add("--photos", metavar="FOLDER", help="ordinary photographs to learn from beside the HDR scenes")
-    return p
+    return train_options.parser(__doc__)
 
 
-def run(args: argparse.Namespace) -> int:
-    import torch  # here, since it takes a second to import and --help should not wait
-
-    from x2hdr_lib.models import devices, loader
-    from x2hdr_lib.training import crops, latent_recipes, nano_recipes, pixel_recipes, second_paper, train_settings
-    from x2hdr_lib.training.trainer import Trainer
-
-    # 1. Settle the run: the arguments given, over the defaults or the stopped run's own.
-    given = {name: value for name, value in vars(args).items() if value is not None}
-    resume, export = given.pop("resume"), given.pop("export_crops", None)
-    chosen = train_settings.choose(given, resume)
-    if export:
-        train_settings.refuse_used(export, "choose another folder")
-        print(f"wrote {crops.export(chosen, export)} crops to {export}: caption each NAME.png in a NAME.txt")
-        return 0
-    if not resume:
-        loader.refuse_slow_download(chosen.model, chosen.weights, args.device)
-    say = print if devices.rank() == 0 else lambda *_, **__: None  # torchrun's other processes keep quiet
-    say(f"model {chosen.model}, task {chosen.task}, device {chosen.device}, {chosen.dtype}", flush=True)
-
-    # 2. Choose the recipe.
-    recipes = pixel_recipes.RECIPES if chosen.model == "pixel" else latent_recipes.RECIPES | nano_recipes.RECIPES
-    recipe = second_paper.SecondPaper if chosen.objective == "ddpm" else recipes[chosen.task]
-
-    # 3. Train.
-    with devices.process_group(torch.device(chosen.device)):
-        trainer = Trainer(recipe, chosen, resume)
-        trainer.run()
-
-    # 4. Say what to do next.
-    if not trainer.finished:
-        say(f"saved at step {trainer.step}. To go on: {console.command('train', '--resume', '--out', chosen.out)}")
-        return console.INTERRUPTED
-    say(f"before: {trainer.preview_path(0)}\nafter:  {trainer.preview_path(trainer.step)}")
-    say(f"losses: {trainer.folder / 'log.csv'}\ntry next: {next_command(chosen)}")
-    return 0
-
-
-def next_command(run: "Settings") -> str:
-    """A command that uses the run's result."""
-    text = ["--prompt", "a street at night with lamps"]
-    raw, ldr = ["--raw", ASSETS / "example.dng"], ["--ldr", ASSETS / "example.jpg"]
-    source = {"raw": raw, "noise": raw, "mosaic": raw, "ldr": ldr}.get(run.task, text)
-    if run.model == "pixel":
-        return console.command("sample", *source, "--weights", run.out)
-    if run.task == "pretrain-vae":
-        return console.command("train", "--task", "pretrain", "--weights", run.out, "--data", run.data)
-    if run.task == "pretrain":
-        return console.command("sample", *source, "--model", "nano", "--weights", run.out, "--lora", "none")
-    if run.task == "vae":
-        more = ["--weights", run.weights] if run.weights else []
-        more += ["--lora", "YOUR_LORA"] if run.model == "sd15" or run.encoding != "pu21" else []
-        return console.command(
-            "sample", *source, "--model", run.model, "--vae", Path(run.out, "vae.safetensors"), *more
-        )
-    return console.command("sample", *source, "--lora", Path(run.out, "lora.safetensors"))
+def command(args: argparse.Namespace) -> int:
+    settings = train_command.settle(args)
+    if args.export_crops:
+        return train_command.export(settings, args)
+    return train_command.conclude(train(settings, args.resume))
 
 
 def main(argv: list[str] | None = None) -> int:
-    return console.guard(run, parser().parse_args(argv))
+    return console.guard(command, parser().parse_args(argv), "raise --accumulate, or lower --size")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """The training loop and every recipe."""
 
+import itertools
 import json
 import math
 import os
@@ -25,7 +26,7 @@ import x2hdr
 from x2hdr_lib.models import checkpoint, layouts
 from x2hdr_lib.models.backbones import Text
 from x2hdr_lib.pictures import hdr_io
-from x2hdr_lib.training import hdr_data, latent_recipes, train_settings, trainer
+from x2hdr_lib.training import hdr_data, run_folder, train_settings
 
 SMALL = ["--size=32", "--batch=4", "--crops=150", "--dtype=float32", "--device=cpu"]
 
@@ -36,8 +37,8 @@ def short_validation(monkeypatch):
         self.recipe.validation_size = 4
         return original(self)
 
-    original = trainer.Trainer.validate
-    monkeypatch.setattr(trainer.Trainer, "validate", validate)
+    original = run_folder.Run.validate
+    monkeypatch.setattr(run_folder.Run, "validate", validate)
 
 
 def applies(option, arguments):
@@ -98,30 +99,35 @@ def test_nano_can_be_made_from_nothing(scenes):
 def test_ctrl_c_saves_and_resuming_equals_an_unbroken_run(scenes, monkeypatch, task):
     arguments = [task, *(option for option in SMALL if applies(option, task)), f"--data={scenes}", "--steps=4"]
     assert train.main([*arguments, "--out=whole"]) == 0
-    original = trainer.Trainer.train_step
+    original = run_folder.Run.record
 
-    def interrupted(self):
+    def interrupted(self, *results):
         if self.step == 1:
             signal.raise_signal(signal.SIGINT)
-        return original(self)
+        return original(self, *results)
 
-    monkeypatch.setattr(trainer.Trainer, "train_step", interrupted)
+    monkeypatch.setattr(run_folder.Run, "record", interrupted)
     assert train.main([*arguments, "--out=broken"]) == 130 and steps_done("broken") == 2
     assert train.main(["--resume", "--out=broken"]) == 0
     assert_close(weights("broken"), weights("whole"), rtol=0, atol=0)
 
 
-def test_a_run_stored_in_format_1_opens_whole_and_goes_on(scenes):
-    stored = Path(__file__).parent / "stored/format-1"
+@pytest.mark.parametrize(
+    ("name", "result", "third_loss"),  # the loss that the release itself gives when it goes on
+    [("format-1", "lora", 1.19174), ("format-1-text", "lora", 1.35536), ("format-1-vae", "vae", 0.331946)],
+)
+def test_a_run_stored_in_format_1_opens_whole_and_goes_on(scenes, name, result, third_loss):
+    stored = Path(__file__).parent / "stored" / name
     shutil.copytree(stored, "run")
     shutil.copytree(scenes, "scenes")
-    Path("run/lora.safetensors").unlink()
+    Path(f"run/{result}.safetensors").unlink()
     assert train.main(["--resume", "--out=run"]) == 0  # it is finished, so this writes again what it read
-    for name in ("lora.safetensors", train_settings.STATE):
-        ours, theirs = (checkpoint.read(folder / name)[0] for folder in (Path("run"), stored))
+    for file in (f"{result}.safetensors", train_settings.STATE):
+        ours, theirs = (checkpoint.read(folder / file)[0] for folder in (Path("run"), stored))
         assert_close(ours | {"log": 0}, theirs | {"log": 0}, rtol=0, atol=0)
-    assert x2hdr.load("raw", lora=stored).name == "nano"
-    assert train.main(["--resume", "--out=run", "--steps=3"]) == 0 and steps_done("run") == 3
+    assert result == "vae" or x2hdr.load("text" if "text" in name else "raw", lora=stored).name == "nano"
+    assert train.main(["--resume", "--out=run", "--steps=3"]) == 0
+    assert checkpoint.read(Path("run", train_settings.STATE))[0]["log"][2, 0] == pytest.approx(third_loss, rel=0.01)
 
 
 def test_a_killed_run_resumes_exactly(scenes):
@@ -147,12 +153,12 @@ def test_two_processes_and_accumulation_and_recomputation_equal_one_pass(scenes)
 
 
 def test_a_nan_stops_the_run_and_keeps_the_last_good_state(scenes, monkeypatch, capsys):
-    original = trainer.Trainer.loss
+    original, passes = train.LoRA.forward, itertools.count(1)
 
-    def loss(self, *args, **kwargs):
-        return original(self, *args, **kwargs) * (math.nan if self.step == 3 else 1)
+    def forward(self, batch):
+        return original(self, batch) * (math.nan if torch.is_grad_enabled() and next(passes) == 4 else 1)
 
-    monkeypatch.setattr(trainer.Trainer, "loss", loss)
+    monkeypatch.setattr(train.LoRA, "forward", forward)
     assert train.main([*SMALL, f"--data={scenes}", "--steps=6", "--save-every=2", "--out=run"]) == 1
     assert "NaN" in capsys.readouterr().err and steps_done("run") == 2
     assert all(w.isfinite().all() for w in checkpoint.read(Path("run/lora.safetensors"))[0].values())
@@ -258,15 +264,12 @@ def test_diffusers_draws_the_same_picture_with_our_lora(text_run):
 
 
 def test_loss_and_gradients_match_diffusers_with_peft(text_run):
-    recipe = trainer.Trainer(
-        latent_recipes.LoRA, train_settings.choose({"out": "run"}, resume=True), resume=True
-    ).recipe
+    recipe = train.train(train_settings.choose({"out": "run"}, resume=True), resume=True).recipe
     batch = default_collate([recipe.example(np.random.default_rng(i), False) for i in range(2)])
     ours = recipe(batch)
     ours.backward()
 
-    x0, noise, mu = batch["x0"], batch["noise"], 0.5 + 0.65 * (4 - 256) / 3840
-    t = torch.sigmoid(torch.distributions.Normal(0, 1).icdf(batch["u"].float()) + mu)
+    x0, noise, t = batch["x0"], batch["noise"], batch["t"]
     z = (1 - t.view(2, 1, 1, 1)) * x0 + t.view(2, 1, 1, 1) * noise
     text_run.transformer.requires_grad_()
     velocity = oracle_velocity(text_run.transformer, z, t, Text(batch["tokens"], batch["pooled"]), 1.0)

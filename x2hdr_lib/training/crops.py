@@ -1,6 +1,6 @@
-"""The pictures that a latent model trains on (Sec. D.1), as its VAE will get them.
+"""The pictures that a latent model trains on (Sec. D.1).
 
-For text, an example is a view of an HDR scene, in PU21. For RAW and LDR it is a pair: that view, and a camera's capture
+For text, an example is a view of an HDR scene. For RAW and LDR it is a pair: that view, and a camera's capture
 of it. The capture is a real one if the data have it, and is simulated if not.
 """
 
@@ -13,8 +13,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-import pu21
-from x2hdr_lib.models.condition import condition_picture
 from x2hdr_lib.pictures import brackets, camera, hdr_io, photo, rgb, tonal_range
 from x2hdr_lib.pictures.capture import Capture
 from x2hdr_lib.training import hdr_data, simulate
@@ -28,20 +26,16 @@ def catalogue(settings: Settings) -> list[Scene]:
     return hdr_data.catalogue(Path(settings.data), Path(settings.captions) if settings.captions else None)
 
 
-def examples(scene: Scene, settings: Settings, rng: np.random.Generator) -> Iterator[list[Tensor]]:
-    """The VAE's inputs, in [-1, 1]: a target, and for raw and ldr its condition."""
-    task, encoding, size = settings.task, settings.encoding, (settings.size, settings.size)
-    if task == "pretrain":  # nano's base model must see only ordinary photos
-        night = any("night" in caption for caption in scene.captions)
-        for view in views(scene.read(), settings, rng):
-            yield [2 * simulate.render_ldr(view, rng, night) - 1]
-    elif task == "text":
-        for view in views(scene.read(), settings, rng):
-            yield [pu21.to_model(view, encoding)]
-    else:
-        has_real_capture = scene.source or (scene.path.is_dir() and task == "raw")
-        for view, capture in (real_pairs if has_real_capture else simulated_pairs)(scene, settings, rng):
-            yield [pu21.to_model(view, encoding), condition_picture(capture, task, size, encoding)]
+def examples(scene: Scene, settings: Settings, rng: np.random.Generator) -> Iterator[tuple[Tensor, Capture | None]]:
+    """Each crop in linear light, and for raw and ldr a capture of it. Pretraining gets ordinary sRGB photos."""
+    if (scene.source and settings.task in ("raw", "ldr")) or (scene.path.is_dir() and settings.task == "raw"):
+        yield from real_pairs(scene, settings, rng)
+        return
+    for view in views(scene.read(), settings, rng):
+        if settings.task == "pretrain":
+            yield simulate.render_ldr(view, rng, night=any("night" in caption for caption in scene.captions)), None
+        else:
+            yield view, None if settings.task == "text" else simulated_capture(view, settings.task, rng)
 
 
 def views(linear: Tensor, settings: Settings, rng: np.random.Generator) -> Iterator[Tensor]:
@@ -60,11 +54,6 @@ def crop_count(linear: Tensor, settings: Settings) -> int:
         return 1
     megapixels = min(32, linear[0].numel() / 1e6)
     return max(4, math.ceil(settings.crops * megapixels))
-
-
-def simulated_pairs(scene: Scene, settings: Settings, rng: np.random.Generator) -> Iterator[tuple[Tensor, Capture]]:
-    for view in views(scene.read(), settings, rng):
-        yield view, simulated_capture(view, settings.task, rng)
 
 
 def simulated_capture(view: Tensor, task: str, rng: np.random.Generator) -> Capture:

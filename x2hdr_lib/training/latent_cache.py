@@ -17,10 +17,12 @@ from tqdm import tqdm
 
 from x2hdr_lib.models import checkpoint, devices
 from x2hdr_lib.models.backbones import Backbone, Text
+from x2hdr_lib.pictures.capture import Capture
 from x2hdr_lib.training import crops, hdr_data
 from x2hdr_lib.training.hdr_data import Scene
-from x2hdr_lib.training.simulate import gaussian
 from x2hdr_lib.training.train_settings import Settings
+
+Encoder = Callable[[Tensor, Capture | None], tuple[Tensor, Tensor]]
 
 
 class Crop(NamedTuple):
@@ -35,19 +37,21 @@ class Cache:
     def __init__(self, backbone: Backbone, settings: Settings) -> None:
         self.backbone, self.settings = backbone, settings
         self.read: Callable[[Path], dict[str, Tensor]] = lru_cache(256)(lambda path: checkpoint.read(path)[0])
-        scenes = list(enumerate(crops.catalogue(settings)))
+        self.crops = hdr_data.Split[Crop]()
+
+    def encode_pictures(self, encode: Encoder) -> None:
+        scenes = list(enumerate(crops.catalogue(self.settings)))
         for i, scene in tqdm(devices.my_share(scenes), "encoding pictures", unit="scene", leave=False, disable=None):
-            if not (file := self.latents_path(i, scene)).exists() and (latents := self.encode(i, scene)):
+            if not (file := self.latents_path(i, scene)).exists() and (latents := self.latents(i, scene, encode)):
                 checkpoint.write(file, latents, {})
         devices.wait_for_all()
 
-        self.crops = hdr_data.Split[Crop]()
         for i, scene in scenes:
             if (file := self.latents_path(i, scene)).exists():
                 self.crops.add(i, [Crop(scene, file, row) for row in range(len(self.read(file)["mean"]))])
         if not self.crops.all():
             wanted = f"readable .exr or .hdr picture with {crops.MIN_STOPS} stops or more"
-            raise ValueError(f"{settings.data} holds no {wanted}")
+            raise ValueError(f"{self.settings.data} holds no {wanted}")
 
     def path(self, *key: object) -> Path:
         """Named after what it was made from, so that changed data or settings do not find an old entry."""
@@ -61,12 +65,12 @@ class Cache:
         return self.path(i, scene, changed, run.task, run.size, run.crops, run.encoding, run.seed)
 
     @torch.no_grad()
-    def encode(self, i: int, scene: Scene) -> dict[str, Tensor] | None:
+    def latents(self, i: int, scene: Scene, encode: Encoder) -> dict[str, Tensor] | None:
         """The VAE's mean and spread for each crop and its condition, if it has one: (crops, 1 or 2, C, h, w)."""
         means, stds = [], []
         with hdr_data.skip_if_bad(scene):
-            for pictures in crops.examples(scene, self.settings, np.random.default_rng((self.settings.seed, i))):
-                mean, std = self.backbone.vae.encode(torch.stack(pictures).to(self.backbone.device))
+            for example in crops.examples(scene, self.settings, np.random.default_rng((self.settings.seed, i))):
+                mean, std = encode(*example)
                 means.append(mean)
                 stds.append(std)
             if not means:
@@ -85,11 +89,11 @@ class Cache:
     def scenes(self) -> set[Scene]:
         return {crop.scene for crop in self.crops.all()}
 
-    def pick(self, rng: np.random.Generator, held_out: bool) -> tuple[Scene, Tensor]:
-        """A crop's scene, and its latents (1 or 2, C, h, w), drawn anew from their mean and spread."""
+    def pick(self, rng: np.random.Generator, held_out: bool) -> tuple[Scene, Tensor, Tensor]:
+        """A random crop's scene, and its latents' mean and spread."""
         crop = self.crops.pick(rng, held_out)
         mean, std = (self.read(crop.file)[name][crop.row].float() for name in ("mean", "std"))
-        return crop.scene, mean + std * gaussian(rng, mean.shape)
+        return crop.scene, mean, std
 
     def text(self, prompt: str) -> Text:
         return Text(**self.read(self.path(prompt)))

@@ -4,7 +4,6 @@ Both see only ordinary sRGB renderings of the scenes, so nano knows as little of
 teaches it is the paper's experiment in small. The result is a folder in the hub's layout.
 """
 
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,17 +11,17 @@ import torch
 from torch import Tensor, nn
 
 import flux_model
-import vae
-from x2hdr_lib.models import model_parts, text_encoder, tokenizer
+import sd15_model
+from x2hdr_lib.models import model_parts, speedups, text_encoder, tokenizer
 from x2hdr_lib.models.backbones import Text
 from x2hdr_lib.pictures import rgb
 from x2hdr_lib.training import simulate
-from x2hdr_lib.training.hdr_data import Scene
-from x2hdr_lib.training.latent_recipes import LatentRecipe, TuneVAE, open_backbone
+from x2hdr_lib.training.latent_recipes import LatentRecipe, TuneVAE
 from x2hdr_lib.training.recipe import Batch, Recipe
+from x2hdr_lib.training.simulate import gaussian
 from x2hdr_lib.training.train_settings import Settings
 
-VAE = vae.Config(
+VAE = sd15_model.VAEConfig(
     block_out_channels=(16, 32, 64),
     layers_per_block=1,
     latent_channels=8,
@@ -48,7 +47,7 @@ class PretrainVAE(TuneVAE):
     from_scratch = True
 
     def __init__(self, settings: Settings) -> None:
-        super().__init__(settings, vae.VAE(VAE))
+        super().__init__(settings, sd15_model.VAE(VAE))
 
     def picture(self, view: Tensor, rng: np.random.Generator) -> Tensor:
         return 2 * simulate.render_ldr(view, rng, night=rng.random() < 0.2) - 1
@@ -65,7 +64,9 @@ class Pretrain(LatentRecipe):
     from_scratch = True
 
     def __init__(self, settings: Settings) -> None:
-        super().__init__(settings, open_backbone(replace(settings, dtype="float32")))  # trained weights are float32
+        super().__init__(settings)
+        self.backbone.dtype = torch.float32  # as trained weights are
+        self.cache.encode_pictures(lambda srgb, _: self.backbone.vae.encode(2 * srgb[None].to(settings.device) - 1))
         captions = " ".join(caption for scene in self.cache.scenes() for caption in scene.captions)
         self.words = text_encoder.Words(text_encoder.WordsConfig(tuple(sorted(tokenizer.words(captions)))))
         self.network = flux_model.Flux(TRANSFORMER)
@@ -74,13 +75,23 @@ class Pretrain(LatentRecipe):
             for weight in layer.parameters():
                 nn.init.zeros_(weight)  # every gate starts shut, so every block starts as the identity
         self.to(settings.device)
+        speedups.apply(self.network)
         self.backbone.denoiser = self.network
 
-    def caption(self, scene: Scene, rng: np.random.Generator) -> Batch:
+    def example(self, rng: np.random.Generator, held_out: bool) -> Batch:
         """Words are dropped at random, so that short prompts work, and the empty one that guidance needs."""
+        scene, mean, std = self.cache.pick(rng, held_out)
+        (x0,) = mean + std * gaussian(rng, mean.shape)
+        (t,) = self.backbone.objective.training_times(torch.tensor([rng.uniform(1e-6, 1 - 1e-6)]), x0[None])
+        noise = gaussian(rng, x0.shape)
         words = tokenizer.words(scene.captions[rng.integers(len(scene.captions))]) if scene.captions else []
         keep = rng.choice([0.0, 0.5, 1.0], p=[0.1, 0.45, 0.45])
-        return {"ids": self.ids(" ".join(word for word in words if rng.random() < keep))}
+        ids = self.ids(" ".join(word for word in words if rng.random() < keep))
+        return {"x0": x0, "t": t, "noise": noise, "ids": ids}
+
+    def forward(self, batch: Batch) -> Tensor:
+        velocity = self.backbone.velocity(self.text(batch), None, guidance=1)
+        return self.backbone.objective.loss(velocity, batch["x0"], batch["noise"], batch["t"]).mean()
 
     def ids(self, prompt: str) -> Tensor:
         return torch.tensor(tokenizer.word_ids(prompt, self.words.config.vocabulary, self.words.config.length))
