@@ -22,7 +22,6 @@ from torch import Tensor
 
 from x2hdr_lib.pictures import dng, files, hdr_io, rgb, sensor
 from x2hdr_lib.pictures.capture import Capture
-from x2hdr_lib.pictures.capture import upright as upright
 from x2hdr_lib.pictures.raw import CAMERA_RGB, LINEAR, Colour, Raw, analyse, rec709_to_camera
 
 SUFFIXES = {

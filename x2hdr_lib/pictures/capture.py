@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -80,7 +81,7 @@ def resized(picture: Tensor, size: Sequence[int]) -> Tensor:
     return rgb.resize(picture, size)
 
 
-def upright(picture: Tensor, flip: int) -> Tensor:
-    """Apply LibRaw's orientation code, whose three bits mirror, turn over and transpose."""
-    view = picture.numpy()[:, :: -1 if flip & 2 else 1, :: -1 if flip & 1 else 1]
-    return torch.from_numpy((view.transpose(0, 2, 1) if flip & 4 else view).copy()) if flip else picture
+def turned(planes: np.ndarray, flip: int) -> np.ndarray:
+    """A view of (C, H, W) under LibRaw's orientation code, whose three bits mirror, turn over and transpose."""
+    view = planes[:, :: -1 if flip & 2 else 1, :: -1 if flip & 1 else 1]
+    return view.transpose(0, 2, 1) if flip & 4 else view

@@ -1,16 +1,13 @@
-"""Finding inputs, and writing outputs so that a crash or a full disk never leaves half a file.
+"""Finding and reading inputs, and writing outputs so that a crash or a full disk never leaves half a file.
 
 Renaming a file is atomic and writing one is not, so every output is written under another name first.
 """
 
 import os
-import sys
-import tempfile
 import uuid
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager
 from pathlib import Path
-from typing import IO
 
 import filelock
 
@@ -80,17 +77,3 @@ def read_text(path: Path) -> str:
         return path.read_text("utf-8-sig")
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not UTF-8 text: save it as UTF-8") from error
-
-
-@contextmanager
-def muted() -> Iterator[IO[bytes]]:
-    """LibRaw and OpenEXR print their complaints past Python. They go to the file yielded, not to the user."""
-    sys.stderr.flush()
-    with tempfile.TemporaryFile() as log, redirect_stdout(None):
-        terminal = os.dup(2)
-        os.dup2(log.fileno(), 2)
-        try:
-            yield log
-        finally:
-            os.dup2(terminal, 2)
-            os.close(terminal)

@@ -1,28 +1,26 @@
 """Read an ordinary photo as a measurement of light: upright, linear, and with a mask of what reached white.
 
-A photo's values are bent by a curve: sRGB's, or the one in the ICC profile that the file carries. Undoing it gives
-linear values up to 1. They stay in the photo's own primaries, since those are the channels that clipped. Some phones
-store a second picture in the JPEG, a gain map, that says how much brighter each pixel really was. Then that is used.
+A photo's values are bent by a curve: sRGB's, or another that the file names. Undoing it gives linear values up to 1.
+They stay in the photo's own primaries, since those are the channels that clipped. A file with a gain map, or with the
+PQ or HLG curve, holds light above white already. It is read as the HDR that it is, and nothing in it has clipped.
 """
 
-import io
-import re
-import warnings
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-import imagecodecs
 import numpy as np
 import torch
-from PIL import Image, ImageCms, UnidentifiedImageError
+from PIL import ExifTags
 from torch import Tensor
 
-from x2hdr_lib.pictures import files, rgb
-from x2hdr_lib.pictures.capture import FLIPS, Capture, upright
+from x2hdr_lib.pictures import colour_space, files, photo_formats, rgb
+from x2hdr_lib.pictures.capture import FLIPS, Capture, turned
+from x2hdr_lib.pictures.gain_map import in_jpeg
+from x2hdr_lib.pictures.photo_formats import Pixels, heic_gain_map, open_header
 
-SUFFIXES = {".jpg", ".jpeg", ".png", ".tif", ".tiff", ".webp", ".bmp"}
-BITS, COLOUR_SPACE, ORIENTATION, CHANNELS, PLANAR, NUMBER_FORMAT = 258, 262, 274, 277, 284, 339  # TIFF and EXIF tags
-Image.MAX_IMAGE_PIXELS = None  # files.check_size sets the limit
+SUFFIXES = {".jpg", ".jpeg", ".png", ".tif", ".tiff", ".webp", ".bmp", ".avif", ".heic", ".heif", ".hif"}
+BAND = 2**18  # pixels converted at a time
 
 
 def clip_mask(srgb: Tensor) -> Tensor:
@@ -34,94 +32,65 @@ def from_srgb(srgb: Tensor) -> Capture:
     return Capture(rgb.from_srgb(srgb), clip_mask(srgb).half())
 
 
-def open_header(path: Path) -> Image.Image:
-    try:
-        image = Image.open(path, formats=("JPEG", "PNG", "TIFF", "WEBP", "BMP"))
-    except UnidentifiedImageError:
-        raise ValueError("not a JPEG, PNG or TIFF that can be read") from None
-    files.check_size(image.height, image.width)
-    return image
+@files.decoding()
+def read(path: Path, gain_map: bool = True) -> Capture:
+    """Without its `gain_map`, a photo is the one that an ordinary screen shows."""
+    with open_header(path) as image:
+        data = files.read_picture(path)
+        gains = (heic_gain_map if image.format == "HEIF" else in_jpeg)(image, data) if gain_map else None
+        pixels = photo_formats.pixels(image, data)
+        flip = 0
+        with suppress(Exception):  # damaged EXIF is no reason to lose the picture
+            flip = FLIPS[
+                image.getexif()[ExifTags.Base.Orientation]
+            ]  # after the pixels: Pillow turns a TIFF as it loads
+        space = colour_space.declared(image.info, pixels.cicp, is_grey=pixels.codes.shape[2] < 3)
+    capture = replace(linearise(pixels, space, flip), path=path)
+    if space.is_hdr:
+        return as_hdr(capture)
+    if gains is None:
+        return capture
+    if gains.matrix is not None:
+        capture.linear = rgb.transform(gains.matrix.inverse() @ capture.matrix, capture.linear)
+        capture.matrix = gains.matrix
+    gains.apply(capture.linear, flip)
+    return as_hdr(capture)
 
 
-def read(path: Path) -> Capture:
-    with warnings.catch_warnings(action="ignore"), open_header(path) as image:  # Pillow warns of harmless bad EXIF
-        try:
-            return replace(decode(image, files.read_picture(path)), path=path)
-        except (RuntimeError, SyntaxError, EOFError, ImageCms.PyCMSError) as error:
-            raise ValueError(f"damaged or cut off ({error})") from error
+def as_hdr(capture: Capture) -> Capture:
+    nothing = torch.zeros((), dtype=torch.float16).expand(capture.linear.shape)
+    return replace(capture, clipped=nothing, ceiling=capture.linear.max().clamp(min=1).expand(3, 1, 1), is_hdr=True)
 
 
-def decode(image: Image.Image, data: bytes) -> Capture:
-    tag = re.search(rb"\0\0\0\x04cICP(..)", data.partition(b"IDAT")[0], re.S) if image.format == "PNG" else None
-    if tag and tag[1][1] in (16, 18):  # the codes of those two curves
-        raise ValueError("this PNG is already HDR, in PQ or HLG, which is not supported")
-    encoded = rgb.from_array(pixels(image, data))
-    flip = FLIPS.get(image.getexif().get(ORIENTATION, 1), 0)  # after the pixels: Pillow turns a TIFF itself as it loads
-    encoded, alpha = (encoded[:-1], encoded[-1:]) if len(encoded) in (2, 4) else (encoded, None)
-    profile, gamma = image.info.get("icc_profile"), image.info.get("gamma")
-    if gamma and not profile and "srgb" not in image.info and abs(gamma - 1 / 2.2) > 0.01:  # a PNG's own curve
-        encoded = rgb.to_srgb(encoded ** (1 / gamma))
-    linear, matrix = linearise(encoded, profile)
-    clipped = clip_mask(encoded).half().expand(3, -1, -1)
-    if alpha is not None:  # what cannot be seen gives no light
-        linear, clipped = linear * alpha, clipped * (alpha == 1)
-    if hdr := apply_gain_map(data, linear, matrix):
-        (linear, matrix), clipped = hdr, torch.zeros_like(clipped)
-    ceiling = linear.max().clamp(min=1).expand(3, 1, 1)
-    return Capture(upright(linear, flip), upright(clipped, flip), ceiling, matrix, is_hdr=bool(hdr))
+def linearise(pixels: Pixels, space: colour_space.Space, flip: int) -> Capture:
+    planes = turned(pixels.codes.transpose(2, 0, 1), flip)
+    alpha = planes[-1] if len(planes) in (2, 4) else None
+    planes = np.broadcast_to(planes[: 3 if len(planes) > 2 else 1], (3, *planes.shape[1:]))
 
+    def convert(encoded: Tensor) -> tuple[np.ndarray, np.ndarray]:
+        if pixels.is_narrow:
+            encoded = (encoded * (256 * pixels.white / (pixels.white + 1)) - 16) / 219
+        light = space.linearise(encoded.clamp(0, 1))
+        if not (light.abs().max() < 1e4 and space.matrix.abs().max() < 1e4):
+            raise ValueError("damaged: its colour space is impossible")
+        return light.numpy(), clip_mask(rgb.to_srgb(light)).round(decimals=2).half().numpy()
 
-def pixels(image: Image.Image, data: bytes) -> np.ndarray:
-    """(H, W, C): grey or RGB, with or without alpha. Pillow would drop the low byte of 16-bit colour."""
-    if image.format == "PNG" and data[24] == 16:  # its bit depth
-        return np.atleast_3d(imagecodecs.png_decode(data))
-    tags = image.getexif() if image.format == "TIFF" else {}
-    if (bits := np.max(tags.get(BITS, 8))) > 8:
-        if bits != 16 or np.max(tags.get(NUMBER_FORMAT, 1)) != 1 or tags.get(COLOUR_SPACE) not in (1, 2):
-            raise ValueError("a TIFF must hold grey or RGB as 8- or 16-bit integers: save floats as EXR and use --raw")
-        values = np.atleast_3d(imagecodecs.tiff_decode(data))
-        return values.transpose(1, 2, 0) if tags.get(PLANAR) == 2 and tags.get(CHANNELS, 1) > 1 else values
-    if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
-        srgb = ImageCms.createProfile("sRGB")
-        return np.asarray(ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB"))
-    mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
-    return np.atleast_3d(np.asarray(image.convert(mode + "A" if image.has_transparency_data else mode)))
-
-
-def linearise(encoded: Tensor, profile: bytes | None) -> tuple[Tensor, Tensor]:
-    """Linear (3, H, W) in the photo's own primaries, and the matrix from those to Rec.709."""
-    space = {1: b"GRAY", 3: b"RGB "}[len(encoded)]
-    if not profile or profile[16:20] != space:
-        return rgb.from_srgb(encoded).expand(3, -1, -1), torch.eye(3)
-    x, y = np.reshape(rgb.REC709, (4, 2)).T
-    primaries = np.stack([x, y, np.ones(4)], axis=1).ravel().tolist()
-    target = imagecodecs.cms_profile("rgb", primaries=primaries[:9], whitepoint=primaries[9:], gamma=1.0)
-
-    def to_rec709(picture: Tensor) -> Tensor:
-        values = picture.permute(1, 2, 0).squeeze(2).contiguous().numpy()
-        kind = "rgb" if len(picture) == 3 else "gray"
-        converted = imagecodecs.cms_transform(values, profile, target, colorspace=kind, outcolorspace="rgb", intent=1)
-        return rgb.from_array(converted)
-
-    matrix = to_rec709(torch.eye(3)[:, None])[:, 0] if len(encoded) == 3 else torch.eye(3)
-    return rgb.transform(matrix.inverse(), to_rec709(encoded)), matrix
-
-
-def apply_gain_map(data: bytes, linear: Tensor, matrix: Tensor) -> tuple[Tensor, Tensor] | None:
-    """The HDR that a phone stored beside the photo, in Ultra HDR's form or in Apple's, and its matrix to Rec.709."""
-
-    def jpeg_around(position: int) -> Image.Image:
-        return Image.open(io.BytesIO(data[data.rfind(b"\xff\xd8\xff", 0, position) :]))
-
-    if not data.startswith(b"\xff\xd8"):
-        return None
-    if imagecodecs.ultrahdr_check(data):
-        if (position := data.rfind(b"urn:iso:std:iso:ts:21496")) > 0:  # the gain map may bring its own primaries
-            profile = jpeg_around(position).info.get("icc_profile")
-            matrix = linearise(torch.ones(3, 1, 1), profile)[1] if profile else matrix
-        return rgb.from_array(imagecodecs.ultrahdr_decode(data)[..., :3]), matrix
-    headroom = re.search(rb"HDRGainMap:HDRGainMapHeadroom\W+([\d.]+)", data)
-    if headroom and data.rfind(b"\xff\xd8\xff", 0, headroom.start()) > 0:
-        gain = rgb.from_srgb(rgb.from_array(np.asarray(jpeg_around(headroom.start()).convert("L"))[..., None]))
-        return linear * (1 + (float(headroom[1]) - 1) * rgb.resize(gain, linear.shape[1:])), matrix
-    return None
+    # There are few codes, so each is converted once and then looked up.
+    tables, masks = convert(torch.linspace(0, 1, pixels.white + 1).expand(3, 1, -1))
+    first_clipped = np.argmax(masks.any((0, 1)))
+    linear, clipped = np.empty(planes.shape, np.float32), np.zeros(planes.shape, np.float16)
+    step = max(1, BAND // planes.shape[2])
+    for rows in (slice(top, top + step) for top in range(0, planes.shape[1], step)):
+        if space.mixes_channels or pixels.is_premultiplied:
+            full = alpha[rows].clip(min=1) if pixels.is_premultiplied and alpha is not None else pixels.white
+            encoded = np.divide(planes[:, rows], full, dtype=np.float32, order="C")
+            linear[:, rows], clipped[:, rows] = convert(torch.from_numpy(encoded))
+        else:
+            for c, codes in enumerate(planes[:, rows].astype(np.intp, order="C")):
+                tables[c, 0].take(codes, out=linear[c, rows], mode="clip")
+                if codes.max() >= first_clipped:
+                    masks[c, 0].take(codes, out=clipped[c, rows], mode="clip")
+        if alpha is not None:  # what cannot be seen gives no light
+            linear[:, rows] *= alpha[rows] / np.float32(pixels.white)
+            clipped[:, rows][:, alpha[rows] < pixels.white] = 0
+    return Capture(torch.from_numpy(linear), torch.from_numpy(clipped), matrix=space.matrix)

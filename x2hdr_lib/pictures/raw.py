@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from x2hdr_lib.pictures import dng_writer, files, rgb, sensor
-from x2hdr_lib.pictures.capture import Capture, upright
+from x2hdr_lib.pictures.capture import Capture, turned
 
 # No tone curve, and no scaling by the frame's own brightest value.
 LINEAR: dict[str, Any] = {"gamma": (1, 1), "no_auto_bright": True, "output_bps": 16, "adjust_maximum_thr": 0}
@@ -84,9 +84,9 @@ def analyse(
     if pattern is not None:  # a piece of the pattern with the same corners as the mosaic turns as the mosaic does
         period = len(pattern)
         piece = sensor.tiled(pattern.astype(np.uint8), *(period + side % period for side in samples.shape[1:]))
-        pattern = upright(torch.from_numpy(piece)[None], flip)[0, :period, :period].numpy()
-    samples = upright(torch.from_numpy(samples), flip).contiguous().numpy()
-    shading = None if shading is None else upright(shading, flip)
+        pattern = turned(piece[None], flip)[0, :period, :period].copy()
+    samples = np.ascontiguousarray(turned(samples, flip))
+    shading = None if shading is None else torch.from_numpy(turned(shading.numpy(), flip).copy())
 
     noise = sensor.green_noise(samples, pattern)
     if pattern is not None:

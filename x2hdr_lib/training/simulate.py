@@ -36,6 +36,11 @@ class Sensor:
         return rgb.transform(raw.rec709_to_camera(CAMERAS[self.model]), linear).clamp(min=0)
 
     @property
+    def matrix(self) -> Tensor:
+        """This camera's balanced RGB to Rec.709."""
+        return raw.rec709_to_camera(CAMERAS[self.model]).inverse()
+
+    @property
     def gains(self) -> Tensor:
         return torch.tensor(self.balance).view(3, 1, 1)
 
