@@ -71,8 +71,9 @@ class Backbone(Pretrained):
         Training passes a guidance of 1, which turns it off. A solver may name all its `times` ahead, for speed.
         """
         scale = self.guidance if guidance is None else guidance
+        one_pass = self.distilled or scale == 1 or not text.pooled.any()  # the last: no word that nano knows
         text = Text(*(x.to(self.device, self.dtype) for x in text))
-        if self.distilled or scale == 1 or not text.pooled.any():  # the last is a prompt with no word that nano knows
+        if one_pass:
             return self.bind(text, condition, scale, times)
         # One batch holds each picture twice: without its prompt, and with it.
         pairs = (torch.cat([empty.to(x).expand_as(x), x]) for empty, x in zip(self.no_prompt, text, strict=True))

@@ -27,13 +27,13 @@ def download(repository: str, name: str) -> Path:
             raise PermissionError(f"{repository} is gated: {advice}") from error
         if isinstance(cause, errors.RevisionNotFoundError):
             raise OSError(f"{repository} no longer has the revision that is in the cache: delete {ref}") from error
-        if isinstance(cause, errors.EntryNotFoundError):
-            raise FileNotFoundError(f"{repository} has no {name}") from error
         if isinstance(cause, errors.OfflineModeIsEnabled):
             raise ConnectionError(f"{name} of {repository} is not in the cache, and HF_HUB_OFFLINE is set") from error
         if not isinstance(cause, errors.HfHubHTTPError):
             raise ConnectionError(f"cannot download {repository}: check the network, or use a local copy") from error
         status = cause.response.status_code
+        if status == 404 and not isinstance(cause, errors.RepositoryNotFoundError):
+            raise FileNotFoundError(f"{repository} has no {name}") from error
         if status == 403:
             advice = "let your token read gated repositories, at https://huggingface.co/settings/tokens"
             raise PermissionError(f"the hub refused {repository} (HTTP 403): {advice}") from error

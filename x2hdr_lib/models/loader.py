@@ -69,8 +69,9 @@ def choose(
     if name not in BACKBONES:
         if file or vae or bits != 16:
             raise ValueError(f"model {name} takes no LoRA, no VAE and no --bits")
-        if weights and not any(Path(weights, f"{part}.safetensors").is_file() for part in (task, "noise")):
-            raise ValueError(f"{weights} is not a folder with {task}.safetensors or noise.safetensors from train.py")
+        parts = (task, "noise", "mosaic") if task == "raw" else (task, "noise")
+        if weights and not any(Path(weights, f"{part}.safetensors").is_file() for part in parts):
+            raise ValueError(f"{weights} is not a folder from train.py with {' or '.join(parts)}.safetensors")
         return Choice(name, task, *placement, weights)
 
     encoding = header.get("encoding", "pu21")

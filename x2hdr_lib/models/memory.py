@@ -37,19 +37,18 @@ def reserve(config: Any, work: Workload, dtype: torch.dtype) -> int:
         blocks = config.num_layers + config.num_single_layers
         image = work.pixels / 256
         condition = image * work.conditional
-        if work.rank:  # each block keeps its input, or else all its activations, and one block is at work
-            kept = (512 + image + condition) * blocks * (1 if work.recompute else 26) + (512 + image) * 50
-        else:
-            kept = (512 + image) * 22
-        kept = config.width * (kept + condition * blocks * (4 if work.rank else 2))  # the KV cache, and its gradient
+        kept = (512 + image) * (42 if work.rank else 22) + 2 * condition * blocks  # one block at work, and the KV cache
+        if work.rank:  # each block keeps its input, or else all its activations
+            kept += (512 + image + condition) * blocks * (1 if work.recompute else 18 if work.conditional else 29)
+        kept *= config.width
         doubles, singles = (8, 6) if work.conditional else (50, 21)  # the inputs and outputs of their layers, in widths
         trained = work.rank * config.width * (doubles * config.num_layers + singles * config.num_single_layers)
     elif isinstance(config, sd15_model.UNetConfig):
-        kept = work.pixels * (4500 if work.rank and not work.recompute else 900)
+        kept = work.pixels * (2500 if work.rank and not work.recompute else 500)
         trained = work.rank * 424_000
     else:  # a text encoder, which is gone before any picture is made
         return GB
-    decoding = 5200 * min(work.pixels, speedups.WHOLE)  # the VAE never runs at the same time as the denoiser
+    decoding = 3200 * min(work.pixels, speedups.WHOLE)  # bytes; the VAE and the denoiser never run at once
     needed = 16 * trained + max(work.pictures * kept * dtype.itemsize, decoding)  # weight, gradient and Adam's moments
     return int(1.1 * needed) + GB  # for the allocator's gaps and the libraries' workspaces
 
