@@ -3,17 +3,22 @@
 import json
 import math
 import os
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from conftest import save_dng
 
+import pu21
 import x2hdr
 from x2hdr_lib.cli import evaluate
-from x2hdr_lib.evaluation import hdr_metrics
+from x2hdr_lib.evaluation import capture_experiments, hdr_metrics
 from x2hdr_lib.evaluation.hdr_metrics import FIT_LOSSES, display
+from x2hdr_lib.models.picture_options import Options
 from x2hdr_lib.pictures import hdr_io, rgb
+from x2hdr_lib.training import simulate, train_settings
 
 
 def pattern_pair():
@@ -35,7 +40,27 @@ def test_pu21_psnr_of_a_known_error():
     )
 
 
-@pytest.mark.parametrize("metric", ["q_psnr", "q_ssim", "pu21_psnr"])
+def test_gfxdisp_psnr_has_its_authors_scale():
+    """Their curve runs from 0 to 595.39, and puts 100 cd/m2 at about 256, which is also the peak of their PSNR."""
+    values = hdr_metrics.gfxdisp_pu21(torch.tensor([0, 100, 1e6])).tolist()
+    assert values == [pytest.approx(0, abs=1e-5), pytest.approx(256, abs=0.5), pytest.approx(595.3939, abs=1e-3)]
+    assert hdr_metrics.gfxdisp_psnr(torch.tensor([100.0]), torch.tensor([0.0])) == pytest.approx(0, abs=0.02)
+
+
+def test_jod_is_given_a_display_that_shows_the_whole_picture(monkeypatch):
+    """The stand-in cuts light at the display's peak, as ColorVideoVDP does, and gives 10 if no difference is left."""
+
+    def cvvdp(display_photometry, **_):
+        top = display_photometry
+        return SimpleNamespace(predict=lambda a, b, **_: [10 * torch.equal(a.clamp(max=top), b.clamp(max=top))])
+
+    stand_in = SimpleNamespace(cvvdp=cvvdp, vvdp_display_photo_eotf=lambda peak, *_, **__: peak)
+    monkeypatch.setitem(sys.modules, "pycvvdp", stand_in)
+    nits = torch.full((3, 4, 4), pu21.PEAK_NITS)
+    assert [hdr_metrics.jod(nits * gain, nits) for gain in (0.5, 1, 2)] == [0, 10, 0]
+
+
+@pytest.mark.parametrize("metric", ["q_psnr", "q_ssim", "pu21_psnr", "gfxdisp_psnr"])
 def test_scores_ignore_exposure_and_fall_with_error(scene, metric):
     truth = rgb.resize(scene, (32, 64))
     slight, heavy = (truth * (level * torch.randn_like(truth)).exp() for level in (0.05, 0.3))
@@ -93,36 +118,88 @@ def test_score_reports_what_it_cannot_score(scene, capsys):
     assert ["named y" in text or "same size" in text for text in result["errors"].values()] == [True, True]
 
 
+@pytest.fixture
+def few(scene, monkeypatch):
+    """A scene and a real pair of each kind, beside files that are damaged."""
+    monkeypatch.setattr("x2hdr_lib.evaluation.latent_experiments.SAMPLES", 2)
+    monkeypatch.setattr("x2hdr_lib.training.run_folder.Run.validate", lambda self: 0.0)
+    monkeypatch.setattr("x2hdr_lib.training.latent_recipes.LatentRecipe.preview", lambda self: torch.zeros(3, 1, 1))
+    for task in ("text", "raw"):
+        monkeypatch.setitem(train_settings.DEFAULTS["nano", task], "batch", 1)
+    small = rgb.resize(scene, (64, 128))
+    for folder in ("few", "damaged"):
+        hdr_io.write(Path(folder, "good.exr"), small)
+    Path("damaged/bad.exr").write_bytes(Path("few/good.exr").read_bytes()[:900])
+    Path("bad.dng").write_bytes(save_dng("a.dng", small).read_bytes()[:900])
+    hdr_io.write_png(Path("a.png"), rgb.to_srgb(small))
+    for name, pairs in {
+        "pairs": {"a.dng": "few/good.exr", "a.png": "few/good.exr"},
+        "source": {"bad.dng": "few/good.exr", "a.png": "few/good.exr"},
+        "target": {"a.dng": "damaged/bad.exr", "a.png": "few/good.exr"},
+    }.items():
+        Path(f"{name}.jsonl").write_text("\n".join(json.dumps({"source": a, "target": b}) for a, b in pairs.items()))
+
+
+def means(out, row):
+    """The figures of each line of a printed table that has this first cell."""
+    lines = [line.split("|")[2:-1] for line in out.splitlines() if line.startswith(f"| {row} ")]
+    return [[float(cell.split()[0]) for cell in cells] for cells in lines]
+
+
 @pytest.mark.parametrize(
     ("command", "row"),
     [
-        ("captures --scenes few --captures overexposed,photo", "LibRaw"),
-        ("vae --scenes few --model nano --size 32", "pu21"),
-        ("captures --pairs pairs.jsonl --model nano --steps 2 --no-fuse", "nano"),
-        ("gradients", "pixel"),
-        ("range --data few", "with the LoRA"),
-        ("encodings --scenes few --data few --steps 1 --metrics pu21_psnr", "shuffled"),
+        ("score damaged", "damaged/good.exr"),
+        ("score damaged --reference damaged --metrics pu21_psnr", "damaged/good.exr"),
+        ("captures --scenes damaged --captures overexposed,photo --width 32", "LibRaw,"),
+        ("captures --pairs source.jsonl --model none", "none"),
+        ("captures --pairs target.jsonl --model none", "none"),
+        ("vae --scenes damaged --model nano --size 32 --metrics pu21_psnr", "pu21"),
+        ("range --data damaged --count 2 --steps 2", "with the LoRA"),
+        ("encodings --scenes damaged --data few --steps 1 --metrics pu21_psnr", "pu21, shuffled"),
     ],
 )
-def test_each_experiment_prints_a_table_and_draws_a_figure(scene, capsys, monkeypatch, command, row):
-    monkeypatch.setattr("x2hdr_lib.evaluation.latent_experiments.SAMPLES", 2)
-    monkeypatch.setattr("x2hdr_lib.training.trainer.Trainer.validate", lambda self: 0.0)
-    monkeypatch.setattr("x2hdr_lib.training.latent_recipes.LatentRecipe.preview", lambda self: torch.zeros(3, 1, 1))
-    hdr_io.write(Path("few/a.exr"), rgb.resize(scene, (64, 128)))
-    save_dng("a.dng", rgb.resize(scene, (64, 128)))
-    Path("pairs.jsonl").write_text('{"source": "a.dng", "target": "few/a.exr"}')
-    assert evaluate.main([*command.split(), "--figure", "figure.png"]) == 0
-    assert row in capsys.readouterr().out and Path("figure.png").stat().st_size > 1000
+def test_a_damaged_file_is_one_line_and_the_rest_are_scored(few, capfd, command, row):
+    assert evaluate.main(command.split()) == 1
+    out, err = capfd.readouterr()
+    (line,) = [line for line in err.splitlines() if "bad." in line or "rror" in line]
+    assert line.startswith("error: ") and "bad." in line and means(out, row)
+    assert command.startswith("score") or Path("out", f"{command.split()[0]}.png").stat().st_size > 1000
 
 
-def test_raw_files_and_photos_among_the_pairs_each_get_their_own_model(scene, monkeypatch):
-    tasks, original = [], x2hdr.reconstruct
-    monkeypatch.setattr(x2hdr, "reconstruct", lambda model, *rest: tasks.append(model.task) or original(model, *rest))
-    hdr_io.write(Path("a.exr"), scene)
-    hdr_io.write_png(Path("a.png"), rgb.to_srgb(scene))
-    save_dng("a.dng", scene)
-    Path("pairs.jsonl").write_text('{"source": "a.dng", "target": "a.exr"}\n{"source": "a.png", "target": "a.exr"}')
-    assert evaluate.main(["captures", "--pairs", "pairs.jsonl"]) == 0 and tasks == ["raw", "ldr"]
+def test_the_gradients_lose_light_in_the_camera_and_libraw_puts_some_back(capsys):
+    assert evaluate.main(["gradients", "--model", "none"]) == 0
+    out = capsys.readouterr().out
+    assert [rival > plain for rival, plain in zip(means(out, "LibRaw,"), means(out, "input"), strict=True)] == [
+        True
+    ] * 3
+
+
+def test_raw_files_and_photos_among_the_pairs_each_get_their_own_model_and_the_vae(few, monkeypatch):
+    loaded, load = [], x2hdr.load
+    monkeypatch.setattr(x2hdr, "load", lambda task, *_, vae, **__: loaded.append((task, vae)) or load(task, "none"))
+    assert evaluate.main(["captures", "--pairs", "pairs.jsonl", "--vae", "tuned"]) == 0
+    assert loaded == [("raw", "tuned"), ("ldr", "tuned")]
+
+
+def test_a_perfect_unfused_picture_scores_as_perfect_under_tungsten(scene, monkeypatch):
+    truth = rgb.resize(scene, (64, 128)).clamp(max=1) / 4
+    path = save_dng("a.dng", truth, simulate.Sensor(balance=(1.2, 1, 2.8)))
+
+    def generate(self, prompt, capture, options):  # the truth as the paper's models draw it, at the daylight balance
+        return rgb.transform(capture.matrix, rgb.transform(capture.matrix.inverse(), truth) * capture.daylight)
+
+    monkeypatch.setattr(x2hdr.LatentModel, "generate", generate)
+    _, result = capture_experiments.reconstruct(x2hdr.load("raw", "nano"), path, Options(fuse=False))
+    assert hdr_metrics.capture_psnr(result, truth) > 50
+
+
+def test_range_takes_another_model_and_a_prompt_file(few, sd15, capsys):
+    Path("prompts.txt").write_text("a lamp\na hall --d 3\na road")
+    command = f"range --data few --count 2 --model sd15 --weights {sd15} --lora none --width 64 --steps 1"
+    assert evaluate.main([*command.split(), "--prompts", "prompts.txt"]) == 0
+    out = capsys.readouterr().out
+    assert "3 prompts" in out and means(out, "no fine-tuning") == means(out, "with the LoRA") != []
 
 
 def test_an_experiment_does_not_train_over_a_users_lora(capsys):

@@ -10,15 +10,16 @@ pictures of your own for a fair score.
 
 import argparse
 import json
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from x2hdr_assets import ASSETS
 from x2hdr_lib.cli import console
+from x2hdr_lib.models.registry import LATENT_MODELS
 
-METRICS = ("stops", "pu21_psnr", "capture_psnr", "q_psnr", "q_ssim", "q_lpips", "q_dists", "jod")
+METRICS = ("stops", "pu21_psnr", "gfxdisp_psnr", "capture_psnr", "q_psnr", "q_ssim", "q_lpips", "q_dists", "jod")
 CAPTURES = ("overexposed", "noisy", "clean", "photo")
 SHARED: dict[str, dict[str, Any]] = {  # options that several experiments have
     "--scenes": {"type": Path, "default": ASSETS / "starter", "help": "HDR pictures to test on (default: starter)"},
@@ -57,14 +58,15 @@ def parser() -> argparse.ArgumentParser:
             add(option, **SHARED.get(option, {"help": "as for sample.py"}))
         return add
 
-    model, ordinary = ("--model", "--weights", "--lora", "--device"), "pu21_psnr,q_psnr,q_ssim"
+    model = ("--model", "--weights", "--lora", "--vae", "--device")
+    ordinary = "pu21_psnr,q_psnr,q_ssim"
 
     summary = "Table 1, Fig. 2 and Sec. D.4: the VAE's round trip"
     add = experiment("vae", summary, ordinary, "--scenes", "--weights", "--vae", "--device")
-    add("--model", choices=["flux", "sd15", "nano"], default="sd15", help="(default: sd15, whose VAE is 335 MB)")
+    add("--model", choices=LATENT_MODELS, default="sd15", help="(default: sd15, whose VAE is 335 MB)")
     add("--size", type=console.positive(int), default=256, help="the side of each view (default: %(default)s)")
 
-    summary = "Table 3: a model beside the untouched input and LibRaw"
+    summary = "Tables 3 and 5: a model beside the untouched input and LibRaw"
     add = experiment("captures", summary, "capture_psnr", "--scenes", *model, "--width", "--steps")
     add("--captures", default=",".join(CAPTURES), **some_of(CAPTURES))
     add("--pairs", type=Path, metavar="FILE", help="real pairs in a .jsonl file, in place of simulated captures")
@@ -77,12 +79,24 @@ def parser() -> argparse.ArgumentParser:
     add("--runs", type=Path, default="runs/encodings", help="where the LoRAs are kept (default: %(default)s)")
     add("--steps", type=console.positive(int), default=400, help="for each LoRA (default: %(default)s)")
 
-    add = experiment("range", "Fig. 4: nano's samples with and without a text LoRA, beside the data", None, "--data")
-    add("--lora", help="(default: the shipped one)")
+    summary = "Table 2 and Fig. 4: samples with and without a text LoRA, beside the data. The default model is nano"
+    add = experiment("range", summary, None, "--data", *model, "--width", "--steps")
+    add("--count", type=console.positive(int), default=64, help="views of the data (default: %(default)s)")
+    add("--prompts", type=Path, metavar="FILE", help="as for sample.py (default: the captions of those views)")
     return p
 
 
-def score(args: argparse.Namespace) -> int:
+class Failures(console.Failures):
+    @contextmanager
+    def attempt(self, file: object) -> Iterator[None]:
+        """Whatever goes wrong with one file is its one line, and the others go on."""
+        try:
+            yield
+        except Exception as error:
+            self.report(file, error)
+
+
+def score(args: argparse.Namespace, failures: Failures) -> None:
     from x2hdr_lib.evaluation import hdr_metrics, report
     from x2hdr_lib.pictures import files, hdr_io
 
@@ -95,22 +109,18 @@ def score(args: argparse.Namespace) -> int:
     metrics = args.metrics or (["stops", "pu21_psnr", "q_psnr", "q_ssim"] if args.reference else ["stops"])
     references = {path.stem: path for path in pictures_in(args.reference)} if args.reference else {}
 
-    def reference_for(path: Path) -> Path:
-        if args.reference.is_dir() and path.stem not in references:
-            raise ValueError(f"{args.reference} has no picture named {path.stem}")
-        return references.get(path.stem, args.reference)
-
-    scores, failures = {}, console.Failures()
+    scores = {}
     for path in paths:
-        try:
-            reference = hdr_io.read(reference_for(path)) if args.reference else None
-            linear = hdr_io.read(path)
-            values = {metric: hdr_metrics.score(metric, linear, reference) for metric in metrics}
-            if not all(map(math.isfinite, values.values())):
-                raise ValueError("a score is not finite")
-            scores[str(path)] = values
-        except Exception as error:
-            failures.report(path, error)
+        reference = None
+        if args.reference and args.reference.is_dir() and path.stem not in references:
+            failures.report(path, ValueError(f"{args.reference} has no picture named {path.stem}"))
+            continue
+        if args.reference:
+            with failures.attempt(reference_path := references.get(path.stem, args.reference)):
+                reference = hdr_io.read(reference_path)
+        if reference is not None or not args.reference:
+            with failures.attempt(path):
+                scores[str(path)] = hdr_metrics.scores(metrics, hdr_io.read(path), reference)
 
     mean = {metric: sum(values[metric] for values in scores.values()) / len(scores) for metric in metrics if scores}
     if args.json:
@@ -119,18 +129,16 @@ def score(args: argparse.Namespace) -> int:
         scores[f"mean of {len(scores)} out of {len(paths)}"] = mean
         rows = [[name, *(f"{value:.3f}" for value in values.values())] for name, values in scores.items()]
         report.table(["picture", *metrics], rows)
-    return 1 if failures.reasons else 0
 
 
-def run(args: argparse.Namespace) -> int:
-    if args.command == "score":
-        return score(args)
-    from x2hdr_lib.evaluation import (
-        capture_experiments,  # here, so that --help answers at once
-        latent_experiments,
-    )
+def experiment(args: argparse.Namespace, failures: Failures) -> None:
+    import torch  # here, so that --help answers at once
+
+    from x2hdr_lib.evaluation import capture_experiments, latent_experiments
+    from x2hdr_lib.models import devices
     from x2hdr_lib.pictures import hdr_io
 
+    devices.set_tf32(torch.float32)
     experiments = {
         "vae": latent_experiments.round_trip,
         "range": latent_experiments.text_range,
@@ -138,10 +146,15 @@ def run(args: argparse.Namespace) -> int:
         "captures": capture_experiments.captures,
         "gradients": capture_experiments.gradients,
     }
-    hdr_io.write_png(args.figure, experiments[args.command](args))
+    hdr_io.write_png(args.figure, experiments[args.command](args, failures.attempt))
     print(f"{args.figure}  (the figure)")
-    return 0
+
+
+def run(args: argparse.Namespace) -> int:
+    failures = Failures()
+    (score if args.command == "score" else experiment)(args, failures)
+    return 1 if failures.reasons else 0
 
 
 def main(argv: list[str] | None = None) -> int:
-    return console.guard(run, parser().parse_args(argv))
+    return console.guard(run, parser().parse_args(argv), quiet=True)

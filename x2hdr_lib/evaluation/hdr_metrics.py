@@ -6,7 +6,7 @@ photos, find the exposure of the test picture that best matches each, and apply 
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 
 import torch
@@ -16,27 +16,27 @@ from torch import Tensor
 import pu21
 from x2hdr_lib.models.perceptual import Perceptual
 from x2hdr_lib.pictures import rgb
+from x2hdr_lib.pictures.tonal_range import dynamic_range, gaussian_blur
 
 
-def gaussian_blur(planes: Tensor, sigma: float, radius: int, padding: str) -> Tensor:
-    """(C, H, W) to the same shape."""
-    taps = (-0.5 * (torch.arange(-radius, radius + 1) / sigma) ** 2).softmax(0).to(planes)
-    planes = F.pad(planes[None], (radius,) * 4, mode=padding)
-    channels = planes.shape[1]
-    planes = F.conv2d(planes, taps.expand(channels, 1, 1, -1), groups=channels)
-    return F.conv2d(planes, taps[:, None].expand(channels, 1, -1, 1), groups=channels)[0]
-
-
-def dynamic_range(linear: Tensor) -> float:
-    """Eq. 6: the stops between the 0.5th and 99.5th percentiles of luminance, smoothed with a sigma of 3 pixels."""
-    smooth = gaussian_blur(rgb.luminance(linear.clamp(min=0)), sigma=3, radius=12, padding="replicate")
-    low, high = rgb.quantile(smooth, 0.005), rgb.quantile(smooth, 0.995)
-    return math.log2(high / max(low, high * 2**-32)) if high > 0 else 0.0  # true black counts as 32 stops down
+def psnr(a: Tensor, b: Tensor) -> float:
+    return -10 * math.log10(max(float(F.mse_loss(a, b)), 1e-20))
 
 
 def pu21_psnr(nits: Tensor, reference_nits: Tensor) -> float:
-    """PSNR of the PU21 values, whose peak is 1. Both pictures are in cd/m2."""
-    return -10 * math.log10(max(float(F.mse_loss(pu21.encode(nits), pu21.encode(reference_nits))), 1e-20))
+    """PSNR of the values of Eq. 1, with the top of their range as the peak. Both pictures are in cd/m2."""
+    return psnr(pu21.encode(nits), pu21.encode(reference_nits))
+
+
+def gfxdisp_pu21(nits: Tensor) -> Tensor:
+    """Mantiuk and Azimi's own curve ("banding_glare"), which Eq. 1 approximates. 100 cd/m2 gives 256."""
+    y = nits.double().clamp(pu21.MIN_NITS, pu21.MAX_NITS) ** 0.9062562627
+    return 596.3148142 * (((0.353487901 + 0.3734658629 * y) / (1 + 8.277049286e-5 * y)) ** 0.09150303166 - 0.9099517204)
+
+
+def gfxdisp_psnr(nits: Tensor, reference_nits: Tensor) -> float:
+    """The PU21-PSNR that papers report, as in github.com/gfxdisp/pu21: that curve on RGB, with 256 as the peak."""
+    return psnr(gfxdisp_pu21(nits) / 256, gfxdisp_pu21(reference_nits) / 256)
 
 
 def match_exposure(linear: Tensor, reference: Tensor) -> Tensor:
@@ -139,17 +139,19 @@ def q_star(metric: str, linear: Tensor, reference: Tensor) -> float:
 
 
 def jod(nits: Tensor, reference_nits: Tensor) -> float:
-    """ColorVideoVDP, where 10 is no visible difference, on its 30-inch 4K display of 1500 cd/m2."""
+    """ColorVideoVDP, where 10 is no visible difference, on its 30-inch 4K display, widened to the range of PU21."""
     try:
         import pycvvdp
     except ImportError:
         raise ValueError('jod needs ColorVideoVDP: pip install ".[jod]"') from None
-    metric = pycvvdp.cvvdp(display_name="standard_hdr_linear", quiet=True)
+    contrast = pu21.MAX_NITS / pu21.MIN_NITS  # the display's own peak, 1500 cd/m2, would hide our top 1.4 stops
+    light = pycvvdp.vvdp_display_photo_eotf(pu21.MAX_NITS, contrast, "BT.709-linear", E_ambient=10)
+    metric = pycvvdp.cvvdp(display_name="standard_hdr_linear", display_photometry=light, quiet=True)
     return float(metric.predict(nits.clamp(min=0), reference_nits.clamp(min=0), dim_order="CHW")[0])
 
 
 def score(metric: str, linear: Tensor, reference: Tensor | None = None) -> float:
-    """Any metric by name. For pu21_psnr and jod, the reference's peak is 4000 cd/m2 and mid-tones are matched."""
+    """Any metric by name. For those in cd/m2, the reference's peak is put at 4000 and mid-tones are matched."""
     if metric == "stops":
         return dynamic_range(linear)
     if reference is None or reference.shape != linear.shape:
@@ -159,4 +161,13 @@ def score(metric: str, linear: Tensor, reference: Tensor | None = None) -> float
     if metric == "capture_psnr":
         return capture_psnr(linear, reference)
     nits = pu21.scale_to_peak(reference)
-    return {"pu21_psnr": pu21_psnr, "jod": jod}[metric](match_exposure(linear, nits), nits)
+    return {"pu21_psnr": pu21_psnr, "gfxdisp_psnr": gfxdisp_psnr, "jod": jod}[metric](
+        match_exposure(linear, nits), nits
+    )
+
+
+def scores(metrics: Iterable[str], linear: Tensor, reference: Tensor | None = None) -> dict[str, float]:
+    values = {metric: score(metric, linear, reference) for metric in metrics}
+    if not all(map(math.isfinite, values.values())):
+        raise ValueError("a score is not finite")
+    return values

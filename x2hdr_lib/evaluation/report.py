@@ -3,7 +3,8 @@
 A mean alone hides how much pictures differ, so every figure in a summary comes with its standard deviation.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from x2hdr_lib.pictures import hdr_io, rgb
 
+Attempt = Callable[[object], AbstractContextManager]  # `with attempt(file):` reports a failure, and goes on
 INKS = ("black", "red", "green", "blue", "darkorange", "purple")
 
 
