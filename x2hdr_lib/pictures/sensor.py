@@ -103,7 +103,8 @@ def repair(mosaic: np.ndarray, pattern: np.ndarray, noise: tuple[float, float] |
     """Replace hot and dead pixels by the median of their colour's neighbours.
 
     A lens spreads even a star over the next pixels, and a fault has no such halo. So a pixel is hot only if it is twice
-    as bright as all around it, and a halo of a twentieth of it can be ruled out in spite of the noise.
+    as bright as all around it, and a halo of a twentieth of it can be ruled out in spite of the noise. It is dead
+    if it is nearly black where all around it is lit and fairly even.
     """
     shot, read = noise or (0.0, 1e-8)
     margin = np.float32(6 * read**0.5)
@@ -123,11 +124,12 @@ def repair(mosaic: np.ndarray, pattern: np.ndarray, noise: tuple[float, float] |
         cross = patch[:, 3] + patch[:, :, 3]
         halo = (cross[:, 2] + cross[:, 4] - cross[:, 0] - cross[:, 6]) / 4  # one pixel away, less three pixels away
         hot = (value > 2 * high) & (halo.clip(min=0) + 1.5 * np.sqrt(shot * high + read) < 0.05 * (value - high))
-        faulty = hot | (value < 0.1 * around.min((1, 2)) - margin)
 
-        colours = pattern[rows[faulty] % len(pattern), columns[faulty] % len(pattern)]
-        same = np.where(colours == colours[:, 3:4, 3:4], patch[faulty], np.nan)[:, 1:-1, 1:-1]
-        mosaic[y[faulty], x[faulty]] = torch.from_numpy(same).flatten(1).nanmedian(1).values.numpy()
+        colours = pattern[rows % len(pattern), columns % len(pattern)][:, 1:-1, 1:-1]
+        same = np.where(colours == colours[:, 2:3, 2:3], around, np.nan)
+        low, spread = around.min((1, 2)), np.nanmax(same, (1, 2)) - np.nanmin(same, (1, 2))
+        faulty = hot | ((value < 0.1 * low - margin) & (low - value > 2 * spread))
+        mosaic[y[faulty], x[faulty]] = torch.from_numpy(same[faulty]).flatten(1).nanmedian(1).values.numpy()
 
 
 def mirrored(centres: np.ndarray, size: int) -> np.ndarray:
