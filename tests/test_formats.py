@@ -1,16 +1,14 @@
-"""EXR, Radiance, Ultra HDR and photo files."""
+"""EXR and Radiance files."""
 
-import io
 import struct
 from pathlib import Path
 from unittest.mock import Mock
 
-import imagecodecs
 import numpy as np
 import OpenEXR
 import pytest
 import torch
-from PIL import Image, ImageOps, PngImagePlugin
+from PIL import Image
 from torch.testing import assert_close
 
 from x2hdr_lib.pictures import hdr_io, photo, rgb
@@ -76,13 +74,13 @@ def test_radiance_exposure_is_undone():
     assert_close(hdr_io.read(Path("a.hdr")), torch.full((3, 4, 9), 1 / 8), rtol=0.01, atol=0)
 
 
-@pytest.mark.parametrize("name", ["a.exr", "a.hdr", "a.jpg", "a.png"])
+@pytest.mark.parametrize("name", ["a.exr", "a.hdr"])
 @pytest.mark.parametrize("kept", [0.02, 0.6])
 def test_a_cut_off_file_is_refused(name, kept):
     hdr_io.write(Path(name), torch.rand(3, 64, 64))
     Path(name).write_bytes(Path(name).read_bytes()[: int(kept * Path(name).stat().st_size)])
-    with pytest.raises((ValueError, OSError)):
-        (hdr_io.read if name[2:] in ("exr", "hdr") else photo.read)(Path(name))
+    with pytest.raises(ValueError):
+        hdr_io.read(Path(name))
 
 
 def test_an_oversized_header_is_refused_before_its_pixels():
@@ -95,57 +93,6 @@ def test_an_oversized_header_is_refused_before_its_pixels():
             read(Path(name))
 
 
-def test_ultra_hdr_is_a_plain_jpeg_and_the_ramp():
-    ramp = torch.logspace(-5, 4, 33, base=2).expand(3, 17, 33)
-    hdr_io.write(Path("a.jpg"), ramp)
-    sdr = np.asarray(Image.open("a.jpg"))[8, :, 1].astype(int)
-    assert sdr[0] < 60 and sdr[-1] > 240 and (np.diff(sdr) >= 0).all()
-    capture = photo.read(Path("a.jpg"))
-    assert_close(capture.plain(), ramp, rtol=0.06, atol=0)
-    assert not capture.clipped.any()
-
-
-def test_ultra_hdr_keeps_colours():
-    patch = torch.tensor([2.0, 0.6, 0.2]).view(3, 1, 1).expand(3, 32, 32)
-    hdr_io.write(Path("a.jpg"), patch)
-    assert_close(photo.read(Path("a.jpg")).plain(), patch, rtol=0.05, atol=0)
-
-
-@pytest.mark.parametrize("encode", [imagecodecs.png_encode, imagecodecs.tiff_encode])
-@pytest.mark.parametrize("channels", [1, 3])
-def test_sixteen_bits_are_all_kept(encode, channels):
-    levels = np.random.default_rng(0).integers(0, 60000, (8, 9, channels), np.uint16)
-    Path("a").write_bytes(encode(levels.squeeze()))
-    assert_close(photo.read(Path("a")).linear, rgb.from_srgb(rgb.from_array(levels)).expand(3, 8, 9), rtol=1e-6, atol=0)
-
-
-@pytest.mark.parametrize(
-    ("mode", "name"), [("L", "a.png"), ("P", "a.png"), ("RGBA", "a.png"), ("LA", "a.png"), ("CMYK", "a.tif")]
-)
-def test_colour_modes(mode, name):
-    Image.new("RGB", (8, 8), (102, 102, 102)).convert(mode).save(name)
-    assert_close(photo.read(Path(name)).linear, torch.full((3, 8, 8), 0.1329), atol=1e-3, rtol=0)
-
-
-@pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.tif"])
-@pytest.mark.parametrize("orientation", range(1, 9))
-def test_exif_rotation(name, orientation):
-    image, exif = Image.fromarray(np.random.default_rng(0).integers(0, 256, (8, 16, 3), np.uint8)), Image.Exif()
-    exif[274] = orientation
-    image.save(name, exif=exif)
-    expected = np.asarray(ImageOps.exif_transpose(Image.open(io.BytesIO(Path(name).read_bytes()))))
-    assert_close(photo.read(Path(name)).linear, rgb.from_srgb(rgb.from_array(expected)))
-
-
-def test_an_icc_profile_sets_primaries_and_curve():
-    adobe = imagecodecs.cms_profile(
-        "rgb", primaries=[0.64, 0.33, 1, 0.21, 0.71, 1, 0.15, 0.06, 1], whitepoint=[0.3127, 0.329, 1], gamma=2.2
-    )
-    Image.new("RGB", (8, 8), (0, 128, 0)).save("a.png", icc_profile=adobe)
-    expected = torch.tensor([-0.3984, 1, -0.0429]) * (128 / 255) ** 2.2
-    assert_close(photo.read(Path("a.png")).plain()[:, 0, 0], expected, atol=1e-3, rtol=0)
-
-
 @pytest.mark.parametrize("failure", [KeyboardInterrupt(), OSError(28, "No space left on device")])
 def test_a_failed_write_leaves_the_earlier_file_and_nothing_else(failure, monkeypatch):
     EXR.write_bytes(b"earlier")
@@ -155,13 +102,30 @@ def test_a_failed_write_leaves_the_earlier_file_and_nothing_else(failure, monkey
     assert [(p.name, p.read_bytes()) for p in Path().iterdir()] == [("a.exr", b"earlier")]
 
 
-def test_a_pngs_own_curve_is_honoured_or_refused():
-    def save(kind, content):
-        chunks = PngImagePlugin.PngInfo()
-        chunks.add(kind, content)
-        Image.new("L", (4, 4), 128).save("a.png", pnginfo=chunks)
-        return Path("a.png")
+@pytest.mark.parametrize("name", ["a.exr", "a.hdr"])
+def test_a_damaged_file_reads_or_is_a_value_error(name):
+    hdr_io.write(Path(name), torch.rand(3, 8, 12))
+    sound, rng, refused = Path(name).read_bytes(), np.random.default_rng(0), 0
+    for _ in range(150):
+        data = bytearray(sound)
+        data[rng.integers(min(400, len(data)))] = rng.integers(256)
+        Path(name).write_bytes(data)
+        try:
+            assert hdr_io.read(Path(name)).isfinite().all()
+        except ValueError:
+            refused += 1
+    assert refused > 5
 
-    assert_close(photo.read(save(b"gAMA", struct.pack(">I", 100000))).linear, torch.full((3, 4, 4), 128 / 255))
-    with pytest.raises(ValueError, match="already HDR"):
-        photo.read(save(b"cICP", bytes([9, 16, 0, 1])))
+
+def test_an_exr_with_an_unknown_window_type_is_refused(data):
+    with pytest.raises(ValueError, match="damaged"):
+        hdr_io.read(data / "real/faults/damaged.exr")
+
+
+def test_writing_leaves_openexrs_threads_alone():
+    before = OpenEXR.global_thread_count()
+    OpenEXR.set_global_thread_count(7)
+    hdr_io.write(EXR, torch.ones(3, 4, 4))
+    after = OpenEXR.global_thread_count()
+    OpenEXR.set_global_thread_count(before)
+    assert after == 7

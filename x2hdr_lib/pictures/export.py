@@ -56,11 +56,12 @@ class Export:
         self.metadata = Metadata(self.source.tags, self.source.properties, keep_location)
         self.photo = result.capture if result.fused and self.source.kind == "photo" else None
         self.matrix = self.photo.matrix if self.photo else torch.eye(3)  # a photo is rendered in its own primaries
+        self.from_rec709 = self.matrix.inverse()
         self.is_srgb = torch.allclose(self.matrix, torch.eye(3), atol=2e-3)
 
     @cached_property
     def look(self) -> render.Look:
-        linear = rgb.transform(self.matrix.inverse(), render.sample(self.linear))
+        linear = rgb.transform(self.from_rec709, render.sample(self.linear))
         if not self.result.fused:
             look = replace(render.CAMERA, gain=render.auto_exposure(linear), contrast=1.2)
         elif self.source.kind == "raw":
@@ -102,9 +103,7 @@ class Export:
     def hdr(self, rows: slice) -> np.ndarray:
         """The HDR rendition of these rows."""
         x = self.linear.numpy()[:, rows]
-        if not self.matrix.equal(torch.eye(3)):
-            x = writers.transform(self.matrix.inverse().numpy(), x)
-        return self.look.hdr(x)
+        return self.look.hdr(x if self.is_srgb else writers.transform(self.from_rec709.numpy(), x))
 
     def jpeg(self, comment: str) -> bytes:
         """A photo stays its own base, and a JPEG keeps its very bytes. All else is rendered."""

@@ -5,7 +5,7 @@ from typing import Any
 
 from tifffile import TIFF
 
-from x2hdr_lib.pictures import exif, jpeg, xmp
+from x2hdr_lib.pictures import exif, jpeg, mark, xmp
 from x2hdr_lib.pictures.dng_writer import BYTE
 
 PRIVATE_PROPERTIES = [
@@ -45,6 +45,8 @@ class Metadata:
 
         self.tags = {name: value for name, value in tags.items() if travels(name)} | {"Software": "X2HDR"}
         self.properties = {name: values for name, values in properties.items() if travels(name)}
+        if self.tags.get("ImageDescription", "").startswith(mark.PREFIX):  # the input was itself a result
+            del self.tags["ImageDescription"]
         for tag, name in SHARED.items():  # editors change only the XMP, so it is the newer
             if name in self.properties:
                 self.tags[tag] = "; ".join(self.properties[name][: 1 if name == "dc:rights" else None])

@@ -4,6 +4,7 @@ import io
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import rawpy
@@ -71,26 +72,36 @@ def from_photo(path: Path, size: tuple[int, int], data: bytes) -> Source | None:
 
 
 def from_raw(path: Path, data: bytes) -> Source:
-    """A RAW that is no TIFF has its EXIF in its preview, where LibRaw also puts what it has learned of the file."""
+    """What the file's own directories lack comes from LibRaw, and for a RAW that is no TIFF from its preview."""
     source = Source("raw", exif.read(data))
     for box, directory in CR3_BOXES.items():
         if data[4:12] == b"ftypcrx " and (start := data.find(box)) > 0:
             source.tags |= exif.read(data[start + 4 : start + 2**16], directory)
-    with suppress(rawpy.LibRawError, OSError, ValueError, SyntaxError), rawpy.RawPy() as raw:
+    with suppress(rawpy.LibRawError, OSError, ValueError, OverflowError, SyntaxError), rawpy.RawPy() as raw:
         raw.open_file(str(path))
-        source.tags = ({"LensModel": raw.lens.model} if raw.lens.model else {}) | source.tags
+        source.tags = from_libraw(raw) | source.tags
         thumbnail = raw.extract_thumb().data
         image = Image.open(io.BytesIO(thumbnail)) if isinstance(thumbnail, bytes) else Image.fromarray(thumbnail)
-        if "ExposureTime" not in source.tags:
+        if not data.startswith((b"II*\0", b"MM\0*")):
             found = exif.read(image.info.get("exif", b"")[6:])
-            source.tags = {name: value for name, value in found.items() if is_known(value)} | source.tags
+            source.tags |= {name: value for name, value in found.items() if name not in source.tags and is_known(value)}
         image.thumbnail((256, 256), Image.Resampling.BOX)
         source.preview = without_bars(rgb.from_array(np.asarray(image.convert("RGB"))))
     return source
 
 
-def is_known(value: str | tuple[float, ...]) -> bool:
-    """LibRaw fills in zeros, and the first day of 1970, for what it did not find."""
+def from_libraw(raw: rawpy.RawPy) -> exif.Tags:
+    shot = raw.other
+    tags = {
+        "DateTimeOriginal": f"{shot.timestamp:%Y:%m:%d %H:%M:%S}",
+        "ISOSpeedRatings": (shot.iso_speed,),
+        "LensModel": raw.lens.model,
+    }
+    return {name: value for name, value in tags.items() if is_known(value) and exif.fits(value, exif.TAGS[name][2])}
+
+
+def is_known(value: Any) -> bool:
+    """LibRaw gives zeros, and the start of 1970, for what it did not find."""
     return not value.startswith(("1970:01:01", "1969:12:31")) if isinstance(value, str) else any(value)
 
 

@@ -136,13 +136,20 @@ def tiff(linear: np.ndarray, tags: dng_writer.Tags, comment: str) -> bytes:
 
 
 def dng(linear: np.ndarray, peak: float, gain: float, tags: dng_writer.Tags, comment: str) -> bytes:
-    """Developers cut values at 0 and 1. So these are Rec.2020, and scaled down by what BaselineExposure adds."""
-    stops = math.ceil(math.log2(max(peak, 1)))
-    pixels = interleaved(linear.shape[1:], np.float32, lambda rows: transform(TO_REC2020 / 2**stops, linear[:, rows]))
-    baseline = (dng_writer.SIGNED_RATIO, stops + math.log2(gain))
-    nameless = {"Make": None, "Model": None}  # or developers would apply that camera's colour profile
-    tags = {**tags, **nameless, "BaselineExposure": baseline}
-    return dng_writer.encode(pixels, np.linalg.inv(rgb.to_xyz(rgb.REC2020)), (1, 1, 1), tags, description=comment)
+    """Developers cut off what is below 0 or above the white level. So it is Rec.2020, with a level above the peak."""
+    stops = min(math.ceil(math.log2(max(1.05 * peak, 1))), 31)
+    pixels = interleaved(linear.shape[1:], np.float32, lambda rows: transform(TO_REC2020, linear[:, rows]))
+    own = {
+        "Make": (dng_writer.TEXT, "X2HDR"),  # with the camera's name, developers would apply its colour profile
+        "Model": (dng_writer.TEXT, "Linear Rec.2020"),
+        "NewSubfileType": (dng_writer.LONG, 0),  # the picture itself, and no preview
+        "DNGBackwardVersion": (dng_writer.BYTE, [1, 4, 0, 0]),  # the first with floats
+        "WhiteLevel": (dng_writer.LONG, [2**stops] * 3),
+        "BaselineExposure": (dng_writer.SIGNED_RATIO, stops + math.log2(gain)),
+        "ExposureBiasValue": (dng_writer.SIGNED_RATIO, -stops),  # darktable makes up for this, and not for the last
+    }
+    from_xyz = np.linalg.inv(rgb.to_xyz(rgb.REC2020))
+    return dng_writer.encode(pixels, from_xyz, (1, 1, 1), {**tags, **own}, description=comment)
 
 
 def png(srgb: Tensor, comment: str = "") -> bytes:
