@@ -1,6 +1,9 @@
-"""RAW development, noise estimation and bracket merging, on DNGs that the tests write."""
+"""RAW development, faulty pixels, noise estimation and bracket merging, on DNGs that the tests write."""
 
 import io
+import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -11,8 +14,9 @@ from conftest import save_dng
 from torch.testing import assert_close
 
 import x2hdr
+from x2hdr_assets import ASSETS
 from x2hdr_lib.evaluation import hdr_metrics
-from x2hdr_lib.pictures import brackets, camera, rgb
+from x2hdr_lib.pictures import brackets, camera, hdr_io, rgb
 from x2hdr_lib.training import simulate
 from x2hdr_lib.training.simulate import BLACK, CAMERAS, WHITE, Sensor
 
@@ -64,6 +68,97 @@ def test_a_lamp_stays_white_when_the_sensor_stops_short(limit):
 def test_a_far_lower_limit_is_found_when_values_lead_up_to_it():
     ramp = np.tile(np.linspace(0, 1.2, 600), (64, 1))
     assert float(camera.develop(dng(counts(ramp, 0.8))).ceiling[1]) == pytest.approx(0.8, abs=0.003)
+
+
+def test_a_limit_that_varies_from_pixel_to_pixel_leaves_none_of_a_cloud_unmarked():
+    light = np.tile(np.linspace(0, 2, 400), (200, 1))
+    limits = np.random.default_rng(0).normal(0.93, 0.006, light.shape)
+    capture = camera.develop(dng(counts(light, limits)))
+    assert capture.clipped[1, :, 220:].float().mean() > 0.995 and not capture.clipped[:, :, :175].any()
+    cloud = capture.plain()[:, :, 220:].mean((1, 2))
+    assert float(cloud[0] / cloud[1]) == pytest.approx(1, abs=0.01)
+
+
+def test_a_colour_that_goes_past_the_others_limit_is_not_cut_there():
+    light = np.tile(np.linspace(0, 1.9, 600), (200, 1))
+    raw = camera.measure(dng(counts(light, np.tile([[1, 0.8], [0.8, 0.8]], (100, 300)))))
+    assert_close(raw.levels, torch.tensor([1, 0.8, 0.8]), atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize("crop", [(0, 0, 144, 96), (3, 4, 131, 87), (2, 5, 130, 86)])
+def test_red_is_where_it_is_said_to_be(orientation, crop):
+    tags = {"Orientation": (3, orientation), "DefaultCropOrigin": (3, crop[:2]), "DefaultCropSize": (3, crop[2:])}
+    raw = camera.measure(dng(counts(np.full((96, 144), 0.3)), tags))
+    y, x = raw.red
+    assert (raw.mosaic[y::2, x::2] - 0.15).abs().max() < 1e-3
+    assert (raw.mosaic[1 - y :: 2, 1 - x :: 2] - 0.2).abs().max() < 1e-3
+
+
+def test_another_demosaicker_gets_signed_values_and_its_result_is_cut_at_the_ceiling(monkeypatch):
+    values = counts(grey_with_patch(8))
+    values[60:] = BLACK - 100
+    raw = camera.measure(dng(values))
+    assert float(raw.mosaic.min()) == pytest.approx(-100 / (WHITE - BLACK))
+    monkeypatch.setattr("rawpy.imread", None)
+    capture = raw.develop(lambda raw: 3 * raw.mosaic.repeat(3, 1, 1))
+    assert capture.linear[:, 24, 30].tolist() == pytest.approx(BALANCE, abs=1e-4) and capture.linear.min() < 0
+    assert (capture.clipped[:, 24, 30] == 1).all()
+
+
+def test_the_mask_is_the_share_of_neighbours_wherever_a_lamp_lies():
+    light = np.full((200, 120), 0.1)
+    for top, left in ((0, 0), (93, 37), (189, 110)):
+        light[top : top + 11, left : left + 10] = 8
+    own = torch.from_numpy(np.tile(simulate.RGGB, (100, 60))) == torch.arange(3).view(3, 1, 1)
+    hit = own & torch.from_numpy(light > 1)
+    kernel = torch.outer(*[torch.tensor([1.0, 2, 1])] * 2)[None, None]
+    near, total = (torch.conv2d(x[:, None].float(), kernel, padding=1)[:, 0] for x in (hit, own))
+    capture = camera.develop(dng(counts(light)))
+    assert_close(capture.clipped, torch.where(own, hit, near / total).half())
+    assert_close(capture.shrunk((30, 20)).clipped, rgb.resize(capture.clipped.float(), (30, 20)))
+
+
+def noisy(values):
+    sigma = np.sqrt(0.5 * (values - BLACK) + 4)
+    return (values + sigma * np.random.default_rng(0).standard_normal(values.shape)).round().clip(0, WHITE)
+
+
+@pytest.mark.parametrize(("field", "fault"), [(0.02, WHITE), (0.02, 4000), (0.3, WHITE), (0.3, BLACK), (0.02, 0)])
+def test_hot_and_dead_pixels_are_gone(field, fault):
+    values = noisy(counts(np.full((200, 144), field)))
+    values[[0, 40, 61, 96, 199], [9, 40, 70, 101, 33]] = fault
+    capture = camera.develop(dng(values))
+    assert (capture.linear / field - 1).abs().max() < 0.45 and not capture.clipped.any()
+
+
+@pytest.mark.parametrize("width", [0.45, 0.8])
+def test_stars_stay(width):
+    rng, (y, x) = np.random.default_rng(0), np.mgrid[:96, :144]
+    light = np.full((96, 144), 0.01)
+    for top, left in np.ndindex(7, 11):
+        light += 10 ** rng.uniform(-2, 0) * np.exp(-((y - 13 * top - 8) ** 2 + (x - 13 * left - 7) ** 2) / 2 / width**2)
+    values = noisy(counts(light))
+    assert_close(camera.measure(dng(values)).mosaic, torch.from_numpy((values - BLACK) / (WHITE - BLACK)).float())
+
+
+def test_reading_in_threads_leaves_the_streams_alone(capfd):
+    data, streams = dng(counts(grey_with_patch(1))), (sys.stdout, sys.stderr)
+    with ThreadPoolExecutor(3) as pool:
+        jobs = [pool.submit(camera.measure, data) for _ in range(30)]
+        lines = 0
+        while not jobs[-1].done() or not lines:
+            lines += os.write(2, b"\n")
+        assert all(job.result().red == (0, 0) for job in jobs)
+    assert (sys.stdout, sys.stderr) == streams and capfd.readouterr().err == "\n" * lines
+
+
+@pytest.mark.parametrize("name", ["kodak_dc50.kdc", "blackmagic_pocket.dng", "canon_eos_6d_linear.dng"])
+def test_a_real_file_is_refused_with_its_last_hundredth_gone(data, name):
+    content = (data / "raw" / name).read_bytes()
+    assert min(camera.measure(content).size) >= 512
+    with pytest.raises(ValueError, match="cut off"):
+        camera.measure(content[: len(content) * 99 // 100])
 
 
 def test_colour_comes_back_under_tungsten():
@@ -147,3 +242,44 @@ def test_a_hand_held_bracket_merges_back_to_its_scene(scene):
     assert brackets.exposure_ratio(*frames[:2]) == pytest.approx(0.43 * 16, rel=0.01)
     assert hdr_metrics.capture_psnr(merged, truth) > 40
     assert hdr_metrics.capture_psnr(merged, truth) > 8 + max(hdr_metrics.capture_psnr(f.plain(), truth) for f in frames)
+
+
+def bracket(*scenes):
+    gains = (1 / 16, 1 / 4, 1)
+    return [
+        save_dng(f"bracket/{i}.dng", scene * gains[i], Sensor(shot=1e-4, read=1e-7)) for i, scene in enumerate(scenes)
+    ]
+
+
+def test_a_bracket_has_the_middle_exposure_and_clips_only_with_its_darkest_frame(scene):
+    scene = scene.clamp(max=8)
+    scene[:, 100:120, 100:120] = 100
+    paths = bracket(scene, scene, scene)
+    capture = brackets.measure(paths[::-1])
+    assert capture.path == paths[1] and capture.white == pytest.approx(4, rel=0.02)
+    assert (capture.clipped[:, 102:118, 102:118] == 1).all() and (capture.clipped[1] > 0).sum() <= 22 * 22
+    noiseless = 4 * camera.develop(save_dng("a.dng", scene / 16, Sensor(shot=1e-8, read=1e-12))).plain()
+    darkest = 4 * camera.develop(paths[0]).plain()
+    assert hdr_metrics.capture_psnr(capture.plain(), noiseless) > 3 + hdr_metrics.capture_psnr(darkest, noiseless)
+    assert float(capture.plain()[:, 150:].mean() / scene[:, 150:].mean()) == pytest.approx(1 / 4, rel=0.02)
+
+
+def test_what_moved_in_a_bracket_leaves_no_ghost(scene):
+    visited = scene.clone()
+    visited[:, 180:220, 200:240] *= 0.3
+    merged = brackets.measure(bracket(scene, visited)).plain()
+    assert float(4 * merged[:, 185:215, 205:235].mean() / scene[:, 185:215, 205:235].mean()) == pytest.approx(
+        1, abs=0.1
+    )
+
+
+@pytest.mark.parametrize("other", ["hall", "park", "mirrored", "smaller"])
+def test_two_scenes_are_refused_by_name(scene, other):
+    if other in ("hall", "park"):
+        second = rgb.resize(hdr_io.read(ASSETS / f"starter/{other}.exr"), scene.shape[1:])
+    else:
+        second = scene.flip(2) if other == "mirrored" else scene[:, 8:]
+    paths = bracket(scene, scene, second * scene.mean() / second.mean())
+    for merge in (lambda: brackets.measure(paths), lambda: brackets.merge(Path("bracket").resolve())):
+        with pytest.raises(ValueError, match="2.dng are not one scene"):
+            merge()

@@ -70,11 +70,13 @@ def is_one_scene(dark: Capture, bright: Capture, shift: tuple[int, int]) -> bool
     ratio, white = exposure_ratio(dark, bright), float(bright.ceiling[1])
     side = max(1, min(dark.size) // 32)
     a, b = (F.avg_pool2d(x.clamp(max=white), side) for x in (dark.linear[1:2] * ratio, bright.linear[1:2]))
-    floor = 3 * ratio * float(noise_variance(dark, torch.zeros(()), 1)) ** 0.5  # where the dark frame is only noise
+    # A frame's darkest values are noise, which demosaicking has cut off at 0 and so made brighter.
+    floor = 2 * ratio * float(noise_variance(dark, a.median().clamp(min=0) / ratio, 1)) ** 0.5
     telling = (torch.minimum(a, b) < 0.9 * white) & (torch.maximum(a, b) > floor)
-    a, b = ((x[telling].clamp(min=0) + floor).log2() for x in (a, b))
-    contrast = (b - b.median()).abs().median()
-    return not (a - b).abs().median() > (contrast / 2).clamp(0.05, 0.2)  # in stops; NaN if no block tells
+    a, b = (x[telling].clamp(min=0) + floor for x in (a, b))
+    contrast = (b / b.median()).log().abs().median()
+    difference = ((a - b).abs() - floor / side) / torch.maximum(a, b)  # less the noise that is left in a block
+    return not difference.median() > (contrast / 2).clamp(0.03, 0.13)  # NaN if no block tells
 
 
 def rebalanced(frame: Capture, like: Capture) -> Capture:
