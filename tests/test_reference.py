@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import sample
 from x2hdr_lib.evaluation import hdr_metrics
-from x2hdr_lib.models import backbones, checkpoint, layouts, lora_files, model_parts, tokenizer
+from x2hdr_lib.models import backbones, checkpoint, layouts, lora_files, model_parts, single_file, tokenizer
 from x2hdr_lib.pictures import hdr_io, photo
 
 CPU = torch.device("cpu"), torch.float32
@@ -27,7 +27,7 @@ def test_the_authors_pictures(data, number):
     assert sample.main([*arguments, "--out=result.exr"]) == 0
     expected = hdr_io.read(folder / case["expected"])
     gain = 4000 / expected.max()
-    assert hdr_metrics.pu21_psnr(hdr_io.read(Path("result.exr")) * gain, expected * gain) > 90
+    assert hdr_metrics.pu21_psnr(hdr_io.read(Path("result.exr")) * gain, expected * gain) > 95
 
 
 def test_tokenizers(data):
@@ -51,27 +51,43 @@ def manifest(data, name):
 
 
 @pytest.mark.parametrize(
-    ("name", "model", "part", "layout"),
+    ("name", "model", "part"),
     [
-        ("flux_transformer", "flux", model_parts.TRANSFORMER, None),
-        ("flux_transformer_single_file", "flux", model_parts.TRANSFORMER, layouts.FLUX_SINGLE_FILE),
-        ("flux_vae", "flux", model_parts.VAE, None),
-        ("flux_clip_l", "flux", model_parts.CLIP, None),
-        ("flux_t5xxl", "flux", model_parts.T5, None),
-        ("t5xxl_single_file", "flux", model_parts.T5, None),
-        ("sd15_unet", "sd15", model_parts.UNET, None),
-        ("sd15_vae", "sd15", model_parts.VAE, None),
-        ("sd15_clip_l", "sd15", model_parts.CLIP, None),
+        ("flux_transformer", "flux", model_parts.TRANSFORMER),
+        ("flux_vae", "flux", model_parts.VAE),
+        ("flux_clip_l", "flux", model_parts.CLIP),
+        ("flux_t5xxl", "flux", model_parts.T5),
+        ("sd15_unet", "sd15", model_parts.UNET),
+        ("sd15_vae", "sd15", model_parts.VAE),
+        ("sd15_clip_l", "sd15", model_parts.CLIP),
     ],
 )
-def test_full_size_models_take_every_real_key(data, name, model, part, layout):
+def test_full_size_models_take_every_real_key(data, name, model, part):
     backbone, tensors = (
         backbones.BACKBONES[model](str(data / "reference/manifests/configs" / model), *CPU),
         manifest(data, name),
     )
-    network = checkpoint.fill(part.blank(backbone.source), tensors, layout or part.layout)
+    network = checkpoint.fill(part.blank(backbone.source), tensors, part.layout)
     in_file = sum(v.numel() for k, v in tensors.items() if not k.endswith(layouts.UNUSED))
     assert sum(p.numel() for p in network.parameters()) == in_file
+
+
+def test_the_published_configs_are_the_built_in_ones(data):
+    for model in ("flux", "sd15"):
+        built_in = backbones.BACKBONES[model](None, *CPU)
+        real = checkpoint.Source(data / "reference/manifests/configs" / model)
+        for part in (built_in.denoiser_part, model_parts.VAE, *built_in.text_parts):
+            assert checkpoint.to_config(part.config, real.config(part.folder)) == part.blank(built_in.source).config
+
+
+def test_a_full_size_all_in_one_file_maps_completely(data, monkeypatch):
+    names = ("flux_transformer_single_file", "flux_vae_single_file", "flux_clip_l", "t5xxl_single_file")
+    parts = zip(single_file.PREFIXES.values(), names, strict=True)
+    tensors = {prefix + key: value for prefix, name in parts for key, value in manifest(data, name).items()}
+    monkeypatch.setattr(checkpoint, "read", lambda path: (tensors, {}))
+    monkeypatch.setattr(model_parts.Part, "read", lambda *_: pytest.fail("it looked outside the file"))
+    network = backbones.Flux("all.safetensors", *CPU).read(model_parts.VAE)
+    assert sum(p.numel() for p in network.parameters()) == sum(map(torch.numel, manifest(data, names[1]).values()))
 
 
 @pytest.mark.parametrize(

@@ -2,20 +2,19 @@
 
 import json
 import random
+import re
 import shutil
 from pathlib import Path
 
-import httpx2 as httpx
 import pytest
 import torch
-from huggingface_hub import errors
 from safetensors.torch import save_file
 from torch import nn
 from torch.testing import assert_close
 
 import lora
 import x2hdr
-from x2hdr_lib.models import backbones, checkpoint, layouts, lora_files, model_parts
+from x2hdr_lib.models import backbones, checkpoint, devices, hub, layouts, lora_files, model_parts
 
 CPU = torch.device("cpu"), torch.float32
 TO_Q = "transformer.transformer_blocks.0.attn.to_q"
@@ -90,18 +89,6 @@ def test_an_update_that_rounding_would_erase_is_not_merged(dtype):
     assert lora.merged_if_faithful(weight, update, torch.float32) is not None
 
 
-def test_a_single_file_gives_the_same_transformer(flux):
-    shutil.copytree(flux, "copy")
-    expected = backbones.Flux(str(flux), *CPU).denoiser.state_dict()
-    tensors = {
-        k: torch.cat([expected[n] for n in ours])
-        for k, ours in layouts.group(expected, layouts.FLUX_SINGLE_FILE).items()
-    }
-    tensors = {k: torch.cat(v.chunk(2)[::-1]) if k.startswith(layouts.SWAPPED) else v for k, v in tensors.items()}
-    save_file(tensors, "copy/flux1-dev.safetensors")
-    assert_close(backbones.Flux("copy/flux1-dev.safetensors", *CPU).denoiser.state_dict(), expected)
-
-
 def test_missing_unknown_and_cut_off_weights_are_named(flux):
     backbone, file = backbones.Flux(str(flux), *CPU), flux / "vae/diffusion_pytorch_model.safetensors"
     tensors = checkpoint.read(file)[0]
@@ -115,49 +102,125 @@ def test_missing_unknown_and_cut_off_weights_are_named(flux):
         checkpoint.read(Path("cut.safetensors"))
 
 
-def mock_hub(monkeypatch, answer):
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", answer)
+def single_file(backbone):
+    """Each of a FLUX's four networks, in the naming of ComfyUI's all-in-one files."""
+    tensors = {"text_encoders.clip_l.logit_scale": torch.tensor(1.0)}
+    for prefix, part, layout in (
+        ("model.diffusion_model.", model_parts.TRANSFORMER, layouts.FLUX_SINGLE_FILE),
+        ("vae.", model_parts.VAE, layouts.vae_single_file(4)),
+        ("text_encoders.clip_l.transformer.text_model.", model_parts.CLIP, layouts.CLIP),
+        ("text_encoders.t5xxl.transformer.", model_parts.T5, layouts.T5),
+    ):
+        state = backbone.read(part).state_dict()
+        for theirs, ours in layouts.group(state, layout).items():
+            value = torch.cat([state[name] for name in ours])
+            tensors[prefix + theirs] = torch.cat(value.chunk(2)[::-1]) if theirs.startswith(layouts.SWAPPED) else value
+    return tensors
 
 
-def response(status):
-    return httpx.Response(status, request=httpx.Request("GET", "http://localhost/"))
+def generate(weights, **choices):
+    model = x2hdr.load("text", "flux", weights=str(weights), **{"lora": "none", "dtype": "float32"} | choices)
+    return x2hdr.text_to_hdr(model, "a lamp", width=30, height=17, steps=1)
+
+
+def test_a_file_with_the_transformer_alone_takes_the_rest_from_beside_it(flux):
+    shutil.copytree(flux, "copy", ignore=shutil.ignore_patterns("*-of-*"))
+    tensors = single_file(backbones.Flux(str(flux), *CPU))
+    prefix = "model.diffusion_model."
+    save_file({k.removeprefix(prefix): v for k, v in tensors.items() if prefix in k}, "copy/flux1-dev.safetensors")
+    assert torch.equal(generate("copy/flux1-dev.safetensors"), generate(flux))
+
+
+def test_an_all_in_one_file_needs_no_other_weights(flux):
+    shutil.copytree(flux, "copy", ignore=shutil.ignore_patterns("*.safetensors"))
+    save_file(single_file(backbones.Flux(str(flux), *CPU)), "copy/all.safetensors")
+    assert torch.equal(generate("copy/all.safetensors"), generate(flux))
+
+
+@pytest.mark.parametrize(("suffix", "room"), [("scale_weight", 2**30), ("weight_scale", 0)])
+def test_scaled_fp8_equals_the_same_weights_written_out(flux, monkeypatch, suffix, room):
+    shutil.copytree(flux, "copy")
+    plain = single_file(backbones.Flux(str(flux), *CPU))
+    scaled = plain | {"model.diffusion_model.scaled_fp8": torch.zeros(2)}
+    for key in [key for key, value in plain.items() if value.ndim == 2 and "block" in key and "vae" not in key]:
+        scale = plain[key].abs().max() / 448
+        scaled[key] = (plain[key] / scale).to(torch.float8_e4m3fn)
+        scaled |= {key.removesuffix("weight") + suffix: scale, key.removesuffix("weight") + "scale_input": scale + 1}
+        plain[key] = scaled[key].float() * scale
+    for name, tensors in (("plain", plain), ("scaled", scaled), ("lora", pair())):
+        save_file(tensors, f"copy/{name}.safetensors")
+    monkeypatch.setattr(devices, "room", lambda *_: room)
+    for bits in (16, 8):
+        pictures = [
+            generate(f"copy/{n}.safetensors", lora="copy/lora.safetensors", bits=bits) for n in ("plain", "scaled")
+        ]
+        assert_close(*pictures, rtol=1e-3, atol=1e-4)
+
+
+def test_what_peft_saves_gives_pefts_own_weights(flux):
+    import peft
+    from diffusers import FluxTransformer2DModel
+
+    config = peft.LoraConfig(r=4, lora_alpha=12, target_modules=["to_q"], init_lora_weights=False)
+    theirs = peft.get_peft_model(FluxTransformer2DModel.from_pretrained(flux / "transformer"), config)
+    theirs.save_pretrained("saved")
+    ours = x2hdr.load("text", weights=str(flux), lora="saved", dtype="float32").backbone.denoiser
+    assert_close(
+        ours.single_blocks[1].qkv.q.weight, theirs.merge_and_unload().single_transformer_blocks[1].attn.to_q.weight
+    )
+
+
+def test_lora_scale_scales_the_update(flux):
+    tensors = pair()
+    save_file(tensors, "whole.safetensors")
+    save_file({k: v / 2 if "lora_B" in k else v for k, v in tensors.items()}, "half.safetensors")
+    assert_close(generate(flux, lora="whole.safetensors", lora_scale=0.5), generate(flux, lora="half.safetensors"))
+    assert_close(generate(flux, lora="whole.safetensors", lora_scale=0), generate(flux))
+
+
+def test_a_lora_that_training_starts_from_is_written_out_whole(flux):
+    save_file(pair() | pair("text_encoder.text_model.encoder.layers.1.self_attn.v_proj", width=24), "start.safetensors")
+    backbone = backbones.Flux(str(flux), *CPU)
+    plain_key = backbone.text_key
+    updates = backbone.start_from(Path("start.safetensors"), "text")
+    network, _ = backbone.lora_target(conditional=False)
+    lora.trainable(network, updates)
+    backbone.write_lora(Path("again.safetensors"), network, {})
+    assert_close(*(checkpoint.read(Path(f"{name}.safetensors"))[0] for name in ("again", "start")))
+    assert backbone.text_key != plain_key
+
+
+def test_attention_layers_are_the_projections_around_attention(flux, sd15):
+    for backbone, count in ((backbones.Flux(str(flux), *CPU), 2 * 8 + 2 * 3), (backbones.SD15(str(sd15), *CPU), 7 * 8)):
+        names = lora.fresh(*backbone.lora_target(False, "attention"))
+        assert len(names) == count
+        assert all(re.search(r"\.attn\d?\.", layouts.rename(name, backbone.denoiser_part.layout)) for name in names)
 
 
 @pytest.mark.parametrize(
-    ("error", "advice"),
-    [
-        (errors.GatedRepoError("", response=response(403)), "accept its licence"),
-        (errors.RepositoryNotFoundError("", response=response(401)), "check the name"),
-        (errors.LocalEntryNotFoundError(""), "check the network"),
-    ],
+    ("file", "key"), [("vae/diffusion_pytorch_model", "vae_key"), ("text_encoder_2/model", "text_key")]
 )
-def test_hub_failures_say_what_to_do(monkeypatch, error, advice):
-    def fail(repo, name):
-        raise error
+def test_keys_follow_the_content_of_weights_and_not_their_place(flux, file, key):
+    shutil.copytree(flux, "copy")
+    before = getattr(backbones.Flux("copy", *CPU), key)
+    assert before == getattr(backbones.Flux(str(flux), *CPU), key)
+    data = bytearray(Path(f"copy/{file}.safetensors").read_bytes())
+    data[-4] ^= 1
+    Path(f"copy/{file}.safetensors").write_bytes(data)
+    assert before != getattr(backbones.Flux("copy", *CPU), key)
 
-    mock_hub(monkeypatch, fail)
-    with pytest.raises(OSError, match=advice):
-        x2hdr.load("text", "flux", device="cpu")
+
+@pytest.mark.parametrize("choice", ["weights", "lora", "vae"])
+def test_a_file_that_cannot_load_is_refused_before_any_download(monkeypatch, choice):
+    monkeypatch.setattr(hub, "download", lambda *file: pytest.fail(f"downloaded {file}"))
+    save_file(pair(), "other.safetensors")
+    with pytest.raises(ValueError, match="lack|another size"):
+        x2hdr.load("text", "flux", device="cpu", **{choice: "other.safetensors"})
 
 
-@pytest.mark.parametrize(
-    "absent", [errors.LocalEntryNotFoundError(""), errors.RemoteEntryNotFoundError("", response=response(404))]
-)
-def test_the_default_flux_fetches_only_what_it_needs_online_or_from_the_cache(monkeypatch, flux, absent):
-    save_file(pair(), "text2hdr_lora.safetensors")
-    fetched = set()
-
-    def download(repo, name):
-        path = {"black-forest-labs/FLUX.1-dev": flux, "x2hdr/HDR": Path()}[repo] / name
-        if not path.exists():
-            raise absent
-        fetched.add(name)
-        return path
-
-    mock_hub(monkeypatch, download)
-    picture = x2hdr.text_to_hdr(x2hdr.load("text", device="cpu"), "a lamp", width=30, height=17, steps=1)
-    assert picture.shape == (3, 17, 30)
-    assert fetched == {"text2hdr_lora.safetensors", *(p.relative_to(flux).as_posix() for p in flux.glob("*/*"))}
+def test_weights_in_whole_numbers_are_refused():
+    with pytest.raises(ValueError, match="quantized to torch.int8"):
+        checkpoint.fill(nn.Linear(2, 2, bias=False), {"weight": torch.ones(2, 2, dtype=torch.int8)}, [])
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,8 @@ def reserve(config: Any, work: Workload, dtype: torch.dtype) -> int:
         blocks = config.num_layers + config.num_single_layers
         image = work.pixels / 256
         condition = image * work.conditional
-        kept = (512 + image) * (42 if work.rank else 22) + 2 * condition * blocks  # one block at work, and the KV cache
+        at_work = 42 if work.rank and work.recompute else 22  # widths for each token, in the block that is running
+        kept = (512 + image) * at_work + 2 * condition * blocks  # the second term is the KV cache
         if work.rank:  # each block keeps its input, or else all its activations
             kept += (512 + image + condition) * blocks * (1 if work.recompute else 18 if work.conditional else 29)
         kept *= config.width
