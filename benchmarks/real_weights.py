@@ -1,9 +1,12 @@
-"""Check our VAE and T5 on real public weights against diffusers and transformers, and measure banding (D.10).
+"""Check our VAE and T5 on real public weights against diffusers and transformers, and measure banding (D.10)
+and the error of 8-bit weights.
 
 It downloads 640 MB.
 
     python -m benchmarks.real_weights
 """
+
+from typing import Any
 
 import diffusers
 import torch
@@ -11,9 +14,10 @@ import transformers
 
 import sd15_model
 import x2hdr
+from benchmarks.solvers import PROMPTS
 from x2hdr_assets import ASSETS
 from x2hdr_lib.evaluation import hdr_metrics
-from x2hdr_lib.models import checkpoint, model_parts, speedups, tokenizer
+from x2hdr_lib.models import checkpoint, memory, model_parts, speedups, tokenizer
 from x2hdr_lib.pictures import hdr_io, rgb
 
 VAE, T5 = "stabilityai/sd-vae-ft-mse", "google/flan-t5-small"
@@ -32,12 +36,31 @@ def compare(name: str, ours: torch.Tensor, theirs: torch.Tensor) -> None:
     print(f"{name}: largest difference {(ours - theirs).abs().max():.1e}, in values up to {theirs.abs().max():.1f}")
 
 
+def eight_bits(ids: torch.Tensor) -> None:
+    """Each lower precision against float32, in T5's output and in nano's pictures."""
+
+    def pictures(**choices: Any) -> list[torch.Tensor]:
+        model = x2hdr.load("text", "nano", device="cpu", **choices)
+        return [x2hdr.text_to_hdr(model, prompt, seed=seed) for seed, prompt in enumerate(PROMPTS)]
+
+    encoded, exact = load(T5, model_parts.T5)(ids), pictures(dtype="float32")
+    for dtype, bits in (("bfloat16", 16), ("float32", 8), ("bfloat16", 8)):
+        encoder = load(T5, model_parts.T5)
+        memory.place(encoder, torch.device("cpu"), getattr(torch, dtype), 2**40, bits)
+        error = (encoder(ids) - encoded).norm() / encoded.norm()
+        scores = torch.tensor([*map(hdr_metrics.pu21_psnr, pictures(dtype=dtype, bits=bits), exact)])
+        print(
+            f"{dtype}, --bits {bits}: T5 is off by {error:.1%}; nano {scores.mean():.1f} dB, worst {scores.min():.1f}"
+        )
+
+
 @torch.no_grad()
 def main() -> None:
     ids = torch.tensor(
         [tokenizer.T5Tokenizer(checkpoint.Source(T5).file("tokenizer.json"))("PU21, a candle in a café")]
     )
     compare("T5 encoder", load(T5, model_parts.T5)(ids), transformers.T5EncoderModel.from_pretrained(T5)(ids)[0])
+    eight_bits(ids)
 
     coder, oracle = load(VAE, model_parts.VAE), diffusers.AutoencoderKL.from_pretrained(VAE)
     assert isinstance(coder, sd15_model.VAE)

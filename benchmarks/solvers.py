@@ -28,18 +28,18 @@ def main() -> None:
     model = x2hdr.load("text", "nano", dtype="float32")
     assert isinstance(model, x2hdr.LatentModel)
 
-    def draw(solver: str, steps: int) -> list[torch.Tensor]:
+    def generate(solver: str, steps: int) -> list[torch.Tensor]:
         options = [Options(seed=seed, solver=solver, steps=steps) for seed in range(len(PROMPTS))]
         return [model.generate(prompt, None, o) for prompt, o in zip(PROMPTS, options, strict=True)]
 
-    converged, scores = draw("multistep", 200), {}
+    converged, scores = generate("multistep", 200), {}
     for solver, steps in TRIALS:
         scores[f"{solver}, {steps} steps"] = [
             {
                 "PU21 PSNR, dB": hdr_metrics.pu21_psnr(a, b),
                 "mean error, stops": float((rgb.luminance(a) / rgb.luminance(b)).log2().abs().mean()),
             }
-            for a, b in zip(draw(solver, steps), converged, strict=True)
+            for a, b in zip(generate(solver, steps), converged, strict=True)
         ]
     report.summary("against 200 steps", scores)
 

@@ -7,6 +7,7 @@ import torch
 from torch.testing import assert_close
 
 import diffusion
+import lora
 import pu21
 from x2hdr_lib.pictures import rgb
 from x2hdr_lib.training import muon
@@ -82,6 +83,45 @@ def test_euler_matches_diffusers():
     for t in scheduler.timesteps:
         z = scheduler.step(toy_denoiser(z, t), t, z).prev_sample
     assert_close(ours, z)
+
+
+@pytest.mark.parametrize("side", [32, 64, 128])
+def test_the_time_shift_matches_diffusers(side):
+    from diffusers.pipelines.flux.pipeline_flux import calculate_shift
+
+    times = diffusion.FlowMatching().sampling_times(torch.empty(1, 16, side, side), 5)
+    assert times == pytest.approx(diffusion.flow_times(5, calculate_shift(side**2 // 4)))
+
+
+def test_training_times_have_the_authors_distributions():
+    u, x0 = (torch.arange(4000) + 0.5) / 4000, torch.empty(1, 16, 128, 128)
+    logits = diffusion.FlowMatching().training_times(u, x0).logit()
+    assert (float(logits.mean()), float(logits.std())) == pytest.approx((1.15, 1), abs=0.01)
+    conditional = diffusion.FlowMatching().training_times(u, x0, conditional=True)
+    assert_close(conditional, torch.arange(1, 1001).repeat_interleave(4) / 1000)
+    assert_close(diffusion.DDPM(torch.ones(1000)).training_times(u, x0), torch.arange(1000).repeat_interleave(4))
+
+
+def test_the_true_noise_has_no_ddpm_loss():
+    alpha_bar = diffusion.scaled_linear_schedule(0.00085, 0.012, 1000)
+    x0, noise = torch.randn(2, 4, 3, 5, 5)
+
+    def true_noise(z, t):
+        share = alpha_bar[t].view(-1, 1, 1, 1)
+        return (z - share.sqrt() * x0) / (1 - share).sqrt()
+
+    assert diffusion.DDPM(alpha_bar).loss(true_noise, x0, noise, torch.tensor([5, 300, 600, 999])).max() < 1e-9
+
+
+@pytest.mark.parametrize("name", ["layer", "out"])
+def test_a_fresh_lora_changes_nothing_and_then_adds_alpha_over_r_times_b_a(name):
+    layer, x = torch.nn.Linear(6, 6), torch.randn(3, 6)
+    model = torch.nn.ModuleDict({"block": torch.nn.ModuleDict({name: layer})})
+    A, B = lora.trainable(model, lora.fresh(model, rank=4, conditional=True, alpha=2))
+    assert torch.equal(model.block[name](x), layer(x))
+    B.data.normal_()
+    read = layer(x) if name == "out" else x  # the authors' conditional LoRA has this one branch on its layer's output
+    assert_close(model.block[name](x), layer(x) + 2 / 4 * read @ A.T @ B.T)
 
 
 def test_ancestral_sampling_matches_diffusers():

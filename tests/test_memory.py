@@ -79,7 +79,7 @@ def generate(flux, task="text", **choices):
 def test_eight_bits_give_nearly_the_same_picture(flux):
     assert 40 < hdr_metrics.pu21_psnr(generate(flux, bits=8, device="cpu"), generate(flux, device="cpu")) < 90
     with pytest.raises(ValueError, match="8 with model flux"):
-        x2hdr.load("text", "nano", bits=8)
+        x2hdr.load("text", "sd15", lora="none", bits=8)
 
 
 @pytest.mark.parametrize(("kind", "bits"), [("cuda", 16), ("cuda", 8), ("mps", 16)])

@@ -5,10 +5,14 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
+import diffusion
 import flux_model
 import lora
+import pu21
 import x2hdr
 from x2hdr_lib.models import backbones, devices, lora_files, model_parts, speedups
+from x2hdr_lib.models.picture_options import Options
+from x2hdr_lib.pictures import rgb
 
 CPU = torch.device("cpu"), torch.float32
 
@@ -134,10 +138,19 @@ def test_the_cached_condition_equals_one_masked_sequence(flux):
 
 
 @torch.no_grad()
-def test_modulations_worked_out_ahead_give_the_same_velocity(flux):
-    backbone, text, (z, condition) = backbones.Flux(str(flux), *CPU), random_text(1), torch.randn(2, 2, 6, 4, 6)
-    t = torch.tensor([0.3, 0.7])
-    close(backbone.velocity(text, condition, 3.5, [1, 0.7, 0.3])(z, t), backbone.velocity(text, condition, 3.5)(z, t))
+def test_guidance_in_one_batch_with_a_table_of_modulations_equals_two_plain_passes():
+    backbone = x2hdr.load("raw", "nano", device="cpu", dtype="float32").backbone
+    text, (z, condition), t = backbone.text("a forest"), torch.randn(2, 2, 8, 4, 6), torch.tensor([0.3, 0.7])
+    free, led = (backbone.velocity(prompt, condition, 1)(z, t) for prompt in (backbone.no_prompt, text))
+    close(backbone.velocity(text, condition, 3, [1, 0.7, 0.3])(z, t), free + 3 * (led - free))
+
+
+def test_a_denoiser_that_knows_one_latent_gives_its_picture_back_in_nits(scene):
+    model = x2hdr.load("text", "nano", device="cpu", dtype="float32")
+    nits = pu21.scale_to_peak(rgb.resize(scene, (64, 64)))
+    x0, _ = model.backbone.vae.encode(pu21.to_model(nits)[None])
+    model.backbone.velocity = lambda *_: diffusion.velocity_from_clean(lambda z, t: x0)
+    assert (model.generate("", None, Options(steps=2)) / nits).log2().abs().median() < 0.5  # in stops
 
 
 @pytest.mark.parametrize("tokens", [700, 1500])  # four heads at a time, and one head in two blocks

@@ -30,8 +30,8 @@ class Pretrained:
 
     def __init__(self, weights: str | None, device: torch.device, dtype: torch.dtype, bits: int = 16) -> None:
         """It downloads nothing, so it refuses a file that cannot load before any download."""
-        if bits != 16 and (bits, self.name) != (8, "flux"):
-            raise ValueError(f"--bits must be 16, or 8 with model flux, not {bits} with {self.name}")
+        if bits != 16 and (bits, self.denoiser_part) != (8, TRANSFORMER):
+            raise ValueError(f"--bits must be 16, or 8 with model flux or nano, not {bits} with {self.name}")
         self.device = device
         self.dtype = dtype
         self.bits = bits
