@@ -40,6 +40,11 @@ def toe_for(shot: Tensor, read: Tensor) -> Tensor:
     return read / shot + 4 * shot + 1e-4
 
 
+def sampled(pixels: Tensor) -> Tensor:
+    """(..., 3, H, W) to (..., 4, H / 2, W / 2): the one colour that each pixel of a cell measures."""
+    return F.pixel_unshuffle(pixels, 2)[..., [4 * colour + i for i, colour in enumerate(COLOURS)], :, :]
+
+
 @cache
 def bilinear_kernel() -> Tensor:
     """(12, 4, 3, 3): plain interpolation, as a convolution from a cell's 4 samples to its 4 pixels' 3 colours."""
@@ -113,7 +118,7 @@ def demosaic(network: Demosaic, strength: float, raw: Raw) -> Tensor:
         cells = compress(F.pixel_unshuffle(tile[None, None], 2) * gains, toe)
         root = network(cells, shot)
         if strength < 1:  # what it took from the measured samples is given back in part
-            removed = cells - F.pixel_unshuffle(root, 2)[:, [0, 5, 6, 11]]
+            removed = cells - sampled(root)
             root = root + (1 - strength) * F.pixel_shuffle(interpolate(removed), 2)
         root = root[0, :, margin + rows.start - top :, margin + columns.start - left :]
         result[:, rows, columns] = expand(root[:, : rows.stop - rows.start, : columns.stop - columns.start], toe[0])

@@ -63,7 +63,7 @@ def match(guess: Tensor, small: Capture) -> Tensor:
     Colour is judged only where no channel clipped. Beside a clipped green, correcting red and blue alone would turn a
     guess that is merely too dim magenta. Exposure is judged wherever any channel is left, and corrects all three.
     """
-    bright = (small.linear / small.ceiling).amax(0, keepdim=True).clamp(1e-3, 1)  # shadows say little about highlights
+    bright = (small.linear / small.limit).amax(0, keepdim=True).clamp(1e-3, 1)  # shadows say little about highlights
     weight = (small.clipped == 0) * bright * 0.25  # well under 1, so that `fill` smooths the known gains too
     if not weight.any():  # all clipped: the darkest part of the guess is put at the clip level
         return guess * (small.white / guess.min().clamp(min=1e-6))

@@ -124,7 +124,9 @@ class PixelModel(Restorer):
 
     def guess(self, source: Raw | Capture, clean: Capture, prompt: str, options: Options) -> Tensor:
         small = clean.shrunk(options.size(clean.size, min(highlights.PIXELS, math.prod(clean.size))))
-        return self.pixel_network(self.task).reconstruct(small, self.task, options)
+        shading = 1 if small.shading is None else small.shading  # the network knows one clip level for the whole frame
+        as_measured = replace(small, linear=small.linear / shading, shading=None)
+        return self.pixel_network(self.task).reconstruct(as_measured, self.task, options) * shading
 
     def fused(self, source: Raw | Capture, clean: Capture, prompt: str, options: Options) -> Tensor:
         if self.task == "ldr" and isinstance(network := self.pixel_network("ldr"), curves.Curves):

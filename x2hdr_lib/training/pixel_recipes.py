@@ -202,7 +202,7 @@ class Mosaic(PixelRecipe):
         shot, read = sensor.shot * quieter, sensor.read * quieter**2 + 1e-10
         light = sensor.sees(fine_detail(self.scenery, size, rng, held_out)) / sensor.gains
 
-        cells = F.pixel_unshuffle(light.clamp(max=2), 2)[[0, 5, 6, 11]]  # the one colour that each pixel measures
+        cells = demosaic.sampled(light.clamp(max=2))
         cells = torch.from_numpy(rng.poisson(cells.numpy() / shot)).float() * shot
         rows = gaussian(rng, (2, size // 2, 1)).repeat_interleave(2, dim=0) * rng.uniform(0, 0.3)
         cells = cells + read**0.5 * (gaussian(rng, cells.shape) + rows)
