@@ -1,12 +1,14 @@
 """The time and peak memory of the commands that users call, on one real RAW file and on simulated ones.
 
-Each starts cold, in a process of its own.
+Each starts cold, in a process of its own. RawTherapee, with its highlight repair and its denoiser on, takes turns with
+sample.py on the same file, and on ten copies of it.
 
     python -m benchmarks.commands my_raws/a.ARW
 """
 
 import argparse
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -15,12 +17,7 @@ from pathlib import Path
 
 from x2hdr_assets import ASSETS
 
-PLAIN = """
-import sys, numpy, OpenEXR, rawpy
-pixels = rawpy.imread(sys.argv[1]).postprocess(gamma=(1, 1), no_auto_bright=True, output_bps=16, use_camera_wb=True)
-linear = pixels.astype(numpy.float32) / 65535
-OpenEXR.File({"compression": OpenEXR.ZIP_COMPRESSION}, {"RGB": linear.astype(numpy.float16)}).write(sys.argv[2])
-"""
+WHOLE_JOB = "[HLRecovery]\nEnabled=true\nMethod=Color\n[Directional Pyramid Denoising]\nEnabled=true\nLuma=30\n"
 MAKE_INPUTS = """
 import sys
 import pathlib
@@ -40,7 +37,7 @@ for name, size in sizes.items():
 
 def measure(name: str, *arguments: object) -> None:
     start = time.perf_counter()
-    process = subprocess.Popen([sys.executable, *map(str, arguments)], stdout=subprocess.DEVNULL)
+    process = subprocess.Popen(list(map(str, arguments)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         raise SystemExit(f"{name} failed")
@@ -48,27 +45,43 @@ def measure(name: str, *arguments: object) -> None:
     print(f"| {name} | {time.perf_counter() - start:.1f} | {peak / 1e9:.2f} |", flush=True)
 
 
+def beside_rawtherapee(raw: Path, folder: Path) -> None:
+    (folder / "job.pp3").write_text(WHOLE_JOB)
+    (folder / "ten").mkdir()
+    for i in range(10):
+        shutil.copy(raw, folder / "ten" / f"{i}{raw.suffix}")
+    for name, source, turns in ((raw.name, raw, 3), ("ten copies", folder / "ten", 1)):
+        for _ in range(turns):
+            out = Path(tempfile.mkdtemp(dir=folder))
+            rival = ("rawtherapee-cli", "-o", out, "-d", "-p", folder / "job.pp3", "-Y", "-a", "-c", source)
+            measure(f"{name} to JPEG: RawTherapee", *rival)
+            for dtype in ("bfloat16", "float32"):
+                options = ("--dtype", dtype, "--formats", "jpg", "--out", out / dtype)
+                measure(f"{name} to JPEG: ours, {dtype}", sys.executable, "sample.py", "--raw", source, *options)
+
+
+def alone(raw: Path, folder: Path) -> None:
+    # In a process of its own, since a child's peak memory starts from its parent's.
+    subprocess.run([sys.executable, "-c", MAKE_INPUTS, folder, ASSETS / "starter/lobby.exr"], check=True)
+    sample = (sys.executable, "sample.py", "--out", folder / "out")
+    measure("`--help`", *sample, "--help")
+    measure("the example DNG", *sample, "--raw", ASSETS / "example.dng")
+    measure("a prompt on nano", *sample, "--model", "nano", "--prompt", "a forest")
+    measure(raw.name, *sample, "--raw", raw)
+    measure("24 MP DNG", *sample, "--raw", folder / "24mp.dng")
+    measure("60 MP DNG", *sample, "--raw", folder / "60mp.dng")
+    measure("24 MP JPEG", *sample, "--ldr", folder / "24mp.jpg")
+    measure("200 DNGs of 0.1 MP", *sample, "--raw", folder / "small")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("raw", type=Path)
     raw = parser.parse_args().raw
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        # In a process of its own, since a child's peak memory starts from its parent's.
-        subprocess.run([sys.executable, "-c", MAKE_INPUTS, folder, ASSETS / "starter/lobby.exr"], check=True)
-        sample = ("sample.py", "--out", folder / "out")
-        print("| command | seconds | peak GB |\n|---|---|---|")
-        measure("`--help`", "sample.py", "--help")
-        measure("the example DNG", *sample, "--raw", ASSETS / "example.dng")
-        measure("a prompt on nano", *sample, "--model", "nano", "--prompt", "a forest")
-        for turn in range(3):
-            measure(f"{raw.name}: LibRaw alone, to a ZIP EXR", "-c", PLAIN, raw, folder / "plain.exr")
-            measure(f"{raw.name} to an EXR", "sample.py", "--raw", raw, "--out", folder / f"{turn}.exr")
-        measure(f"{raw.name} to all three files", *sample, "--raw", raw)
-        measure("24 MP DNG", *sample, "--raw", folder / "24mp.dng")
-        measure("60 MP DNG", *sample, "--raw", folder / "60mp.dng")
-        measure("24 MP JPEG", *sample, "--ldr", folder / "24mp.jpg")
-        measure("200 DNGs of 0.1 MP", *sample, "--raw", folder / "small")
+    print("| command | seconds | peak GB |\n|---|---|---|")
+    with tempfile.TemporaryDirectory() as folder:
+        beside_rawtherapee(raw, Path(folder))
+        alone(raw, Path(folder))
 
 
 if __name__ == "__main__":

@@ -45,7 +45,9 @@ class Model:
         """What a result records of its making."""
         seed = options.seed_for(self.task)
         header = {"model": self.name, "prompt": self.full_prompt(prompt).strip(), "seed": str(seed)}
-        return header | {"lora": self.choice.lora.name} if self.choice.lora else header
+        if self.choice.lora:
+            header |= {"lora": self.choice.lora.name, "lora_scale": f"{self.choice.lora_scale:g}"}
+        return header | {"bits": "8"} if self.choice.bits == 8 else header
 
     def run(self, source: Any, prompt: str, options: Options) -> Result:
         capture = developed(source)

@@ -60,7 +60,7 @@ def tone_map(light: Tensor, white: float, rng: np.random.Generator) -> Tensor:
         return bend(x.clamp(1e-4, white)) / bend(torch.tensor(white))
 
     if rng.random() < 0.5:  # the sensor clips first, in its own colours, so that a bright enough colour turns white
-        matrix = simulate.random_sensor(rng).sees(torch.eye(3)[..., None])[..., 0].inverse()
+        matrix = simulate.random_sensor(rng).matrix
         light = rgb.transform(matrix, rgb.transform(matrix.inverse(), light).clamp(max=white * rng.uniform(1, 1.5)))
     toned = curve(light)
     if rng.random() < 0.3:  # one gain for all channels keeps the hue, until the colour is faded to white

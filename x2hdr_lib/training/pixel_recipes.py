@@ -166,11 +166,7 @@ def overexposed(frame: Tensor, rng: np.random.Generator) -> tuple[Capture, Tenso
     if rng.random() < 0.5:  # demosaicking smears both
         measured = torch.lerp(measured, blur(measured), rng.uniform(0, 0.5) * blur(clipped))
         clipped = torch.lerp(clipped, blur(clipped), rng.uniform(0.3, 1))
-    return Capture(measured.clamp(min=0), clipped, ceiling, camera_matrix(sensor)), truth
-
-
-def camera_matrix(sensor: simulate.Sensor) -> Tensor:
-    return sensor.sees(torch.eye(3)[..., None])[..., 0].inverse()
+    return Capture(measured.clamp(min=0), clipped, ceiling, sensor.matrix), truth
 
 
 def fine_detail(source: scenery.Scenery, size: int, rng: np.random.Generator, held_out: bool) -> Tensor:
@@ -211,7 +207,9 @@ class Mosaic(PixelRecipe):
             cells = torch.where(faulty, (cells + 8 * read**0.5) * 4 * gaussian(rng, cells.shape).clamp(min=0), cells)
 
         # The noise level will be an estimate, which texture can push up, so the network learns not to trust it fully.
-        error = 2 ** (rng.normal(0, 0.15) + (rng.exponential(1.2) if rng.random() < 0.3 else 0))
+        green = light[1, ::2, ::2].clamp(max=1)
+        texture = green.diff(n=2, dim=0).diff(n=2, dim=1).square().median() / 16 / (shot * green.median() + read)
+        error = 2 ** rng.normal(0, 0.15) + float(texture) * log_uniform(rng, 0.003, 0.7)
         told = torch.tensor([shot * error, read * error * 2 ** rng.normal(0, 0.5)]).float().view(2, 1, 1, 1)
         toe = demosaic.toe_for(*told)
         return {
