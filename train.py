@@ -23,11 +23,10 @@ import lora
 import pu21
 from x2hdr_lib.cli import console, train_command, train_options
 from x2hdr_lib.models import devices, prompts
-from x2hdr_lib.models.backbones import Flux
+from x2hdr_lib.models.backbones import Text
 from x2hdr_lib.models.condition import condition_picture
 from x2hdr_lib.pictures.capture import Capture
 from x2hdr_lib.training import batches, latent_recipes, nano_recipes, pixel_recipes, run_folder, second_paper
-from x2hdr_lib.training.hdr_data import Scene
 from x2hdr_lib.training.muon import Muon
 from x2hdr_lib.training.recipe import Batch, Recipe
 from x2hdr_lib.training.simulate import gaussian
@@ -39,22 +38,23 @@ PROMPT_DROPOUT = 0.5  # of RAW and LDR examples, so that the result works with n
 class LoRA(latent_recipes.LatentRecipe):
     """The paper's recipe. All of the backbone is frozen, and only each adapted layer's A and B learn."""
 
+    keeps_saves = True
+
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         backbone = self.backbone
         self.conditional = settings.task != "text"  # the denoiser is also given a RAW or a photo
+        start = backbone.start_from(Path(settings.lora), settings.task) if settings.lora else {}
 
         # The VAE and the text encoders never change, so each crop and each caption goes through them once.
         self.cache.encode_pictures(self.encode)
-        self.cache.encode_prompts({prompts.EMPTY}.union(*map(self.prompts_of, self.cache.scenes())))
+        captions = {"", *settings.preview_prompts}.union(*(scene.captions for scene in self.cache.scenes()))
+        self.cache.encode_prompts({self.prompt(caption) for caption in captions})
 
         # The LoRA goes in, as a branch B A beside each chosen layer. B starts at zero, so nothing has changed yet.
-        backbone.workload = devices.Workload(settings.size**2, training=True)
-        backbone.denoiser.recompute = settings.recompute
-        network, layers = backbone.denoiser, backbone.lora_layers
-        if self.conditional and isinstance(backbone, Flux):
-            network, layers = backbone.condition_reader, backbone.condition_layers
-        updates = lora.fresh(network, layers, settings.rank, self.conditional)
+        backbone.workload = latent_recipes.workload(settings, start)
+        network, layers = backbone.lora_target(self.conditional, settings.layers)
+        updates = start or lora.fresh(network, layers, settings.rank, self.conditional, settings.alpha)
         self.matrices = lora.trainable(network, updates).to(backbone.device)
         self.adapted = [network]  # in a list, so that torch does not count its frozen weights as this module's
 
@@ -66,28 +66,31 @@ class LoRA(latent_recipes.LatentRecipe):
             pictures.append(condition_picture(capture, task, (linear.shape[1], linear.shape[2]), encoding))
         return self.backbone.vae.encode(torch.stack(pictures).to(self.backbone.device))
 
-    def prompts_of(self, scene: Scene) -> list[str]:
-        if self.conditional:
-            return [*scene.captions] or [prompts.EMPTY]
-        return [prompts.with_trigger(caption) for caption in scene.captions or [""]]
+    def prompt(self, caption: str) -> str:
+        """A text LoRA ties what it learns to a trigger word, "PU21"."""
+        return (caption or prompts.EMPTY) if self.conditional else prompts.with_trigger(caption)
 
-    def example(self, rng: np.random.Generator, held_out: bool) -> Batch:
+    def text(self, caption: str) -> Text:
+        return self.cache.text(self.prompt(caption))
+
+    def example(self, rng: np.random.Generator, held_out: bool, size: int | None = None) -> Batch:
         """Draw a crop's latent x0, a time, noise and a caption."""
-        scene, mean, std = self.cache.pick(rng, held_out)
+        scene, mean, std = self.cache.pick(rng, held_out, size)
         x0, *condition = mean + std * gaussian(rng, mean.shape)
         u = torch.tensor([rng.uniform(1e-6, 1 - 1e-6)])
         (t,) = self.backbone.objective.training_times(u, x0[None], self.conditional)
         noise = gaussian(rng, x0.shape)
 
         dropped = self.conditional and rng.random() < PROMPT_DROPOUT
-        choices = [prompts.EMPTY] if dropped else self.prompts_of(scene)
-        text = self.cache.text(choices[rng.integers(len(choices))])
+        captions = scene.captions if scene.captions and not dropped else [""]
+        text = self.text(captions[rng.integers(len(captions))])
         example = {"x0": x0, "t": t, "noise": noise, "tokens": text.tokens, "pooled": text.pooled}
         return example | {"condition": condition[0]} if condition else example
 
     def forward(self, batch: Batch) -> Tensor:
         """The loss: at z = (1 - t) x0 + t noise, the velocity should be noise - x0. See `diffusion.flow_loss`."""
-        velocity = self.backbone.velocity(self.text(batch), batch.get("condition"), guidance=1)  # a function of z and t
+        text = Text(batch["tokens"], batch["pooled"])
+        velocity = self.backbone.velocity(text, batch.get("condition"), guidance=1)  # a function of z and t
         return self.backbone.objective.loss(velocity, batch["x0"], batch["noise"], batch["t"]).mean()
 
     def save(self, folder: Path) -> None:
@@ -97,11 +100,11 @@ class LoRA(latent_recipes.LatentRecipe):
 def train(settings: Settings, resume: bool = False) -> run_folder.Run:
     """The loop. A recipe says what an example and its loss are; the `Run` logs, validates, saves and resumes."""
     device, dtype = torch.device(settings.device), getattr(torch, settings.dtype)
-    with run_folder.started(settings, resume):
+    with run_folder.started(settings, resume) as data:
         recipe = recipe_for(settings)
         weights: list[Tensor] = [weight for weight in recipe.parameters() if weight.requires_grad]
         optimisers = optimisers_for(recipe, weights)
-        run = run_folder.Run(recipe, optimisers, resume)
+        run = run_folder.Run(recipe, optimisers, data, resume)
 
         for passes in run.steps():
             # A large batch is split among passes and processes, and their gradients add up.
@@ -127,8 +130,9 @@ def recipe_for(settings: Settings) -> Recipe:
         return second_paper.SecondPaper(settings)
     if settings.model == "pixel":
         return pixel_recipes.RECIPES[settings.task](settings)
-    others = {"vae": latent_recipes.TuneVAE, **nano_recipes.RECIPES}
-    return others.get(settings.task, LoRA)(settings)
+    if settings.task in nano_recipes.RECIPES:
+        return nano_recipes.RECIPES[settings.task](settings)
+    return latent_recipes.TuneVAE(settings) if settings.task == "vae" else LoRA(settings)
 
 
 def optimisers_for(recipe: Recipe, weights: list[Tensor]) -> list[torch.optim.Optimizer]:
@@ -154,13 +158,13 @@ def parser() -> argparse.ArgumentParser:
 
 def command(args: argparse.Namespace) -> int:
     settings = train_command.settle(args)
-    if args.export_crops:
-        return train_command.export(settings, args)
+    if args.export_crops or args.caption:
+        return train_command.write_crops(settings, args)
     return train_command.conclude(train(settings, args.resume))
 
 
 def main(argv: list[str] | None = None) -> int:
-    return console.guard(command, parser().parse_args(argv), "raise --accumulate, or lower --size")
+    return console.guard(command, parser().parse_args(argv), train_command.MEMORY_ADVICE)
 
 
 if __name__ == "__main__":

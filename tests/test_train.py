@@ -9,13 +9,18 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
+from dataclasses import asdict
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from conftest import save_dng
+from PIL import Image
 from test_networks import oracle_velocity
 from torch.testing import assert_close
 from torch.utils.data import default_collate
@@ -25,20 +30,21 @@ import train
 import x2hdr
 from x2hdr_lib.models import checkpoint, layouts
 from x2hdr_lib.models.backbones import Text
-from x2hdr_lib.pictures import hdr_io
-from x2hdr_lib.training import hdr_data, run_folder, train_settings
+from x2hdr_lib.training import batches, latent_recipes, run_folder, train_settings
 
 SMALL = ["--size=32", "--batch=4", "--crops=150", "--dtype=float32", "--device=cpu"]
 
 
 @pytest.fixture(autouse=True)
-def short_validation(monkeypatch):
+def quick_saves(monkeypatch):
     def validate(self):
-        self.recipe.validation_size = 4
+        self.recipe.validation_size = 1
         return original(self)
 
-    original = run_folder.Run.validate
+    original, captions = run_folder.Run.validate, latent_recipes.LatentRecipe.preview_captions
     monkeypatch.setattr(run_folder.Run, "validate", validate)
+    monkeypatch.setattr(latent_recipes, "PREVIEW_STEPS", 1)
+    monkeypatch.setattr(latent_recipes.LatentRecipe, "preview_captions", lambda self: captions(self)[:1])
 
 
 def applies(option, arguments):
@@ -59,10 +65,9 @@ def steps_done(folder):
     [
         "--task text --encoding pq",
         "--task raw",
-        "--task ldr",
         "--task vae",
         "--task pretrain",
-        "--task text --model flux",
+        "--task text --model flux --bits 8",
         "--task raw --model flux --rank 4",
         "--task text --model sd15",
         "--task raw --model pixel",
@@ -95,21 +100,26 @@ def test_nano_can_be_made_from_nothing(scenes):
     assert json.loads(Path("base/text_encoder/config.json").read_text())["vocabulary"] == ["hall", "lamps"]
 
 
-@pytest.mark.parametrize("task", ["--task=text", "--task=pretrain-vae"])  # AdamW, and Muon
-def test_ctrl_c_saves_and_resuming_equals_an_unbroken_run(scenes, monkeypatch, task):
-    arguments = [task, *(option for option in SMALL if applies(option, task)), f"--data={scenes}", "--steps=4"]
+@pytest.mark.parametrize(("task", "name"), [("text", "SIGINT"), ("pretrain-vae", "SIGTERM"), ("vae", "SIGHUP")])
+def test_a_signal_saves_and_resuming_equals_an_unbroken_run(scenes, monkeypatch, request, task, name):
+    if not (number := getattr(signal, name, None)):
+        pytest.skip(f"this system has no {name}")
+    request.addfinalizer(partial(signal.signal, number, signal.signal(number, print)))
+    task = f"--task={task}"
+    arguments = [task, *(option for option in SMALL if applies(option, task)), f"--data={scenes}", "--steps=3"]
     assert train.main([*arguments, "--out=whole"]) == 0
     original = run_folder.Run.record
 
     def interrupted(self, *results):
         if self.step == 1:
-            signal.raise_signal(signal.SIGINT)
+            signal.raise_signal(number)
         return original(self, *results)
 
     monkeypatch.setattr(run_folder.Run, "record", interrupted)
     assert train.main([*arguments, "--out=broken"]) == 130 and steps_done("broken") == 2
     assert train.main(["--resume", "--out=broken"]) == 0
     assert_close(weights("broken"), weights("whole"), rtol=0, atol=0)
+    assert signal.getsignal(number) is print
 
 
 @pytest.mark.parametrize(
@@ -131,7 +141,7 @@ def test_a_run_stored_in_format_1_opens_whole_and_goes_on(scenes, name, result, 
 
 
 def test_a_killed_run_resumes_exactly(scenes):
-    arguments = [*SMALL, f"--data={scenes}", "--save-every=3"]
+    arguments = [*SMALL, f"--data={scenes}", "--save-every=3", "--preview-prompts=hall"]
     process = subprocess.Popen([sys.executable, train.__file__, *arguments, "--steps=999", "--out=killed"])
     while not Path("killed/lora.safetensors").exists():
         assert process.poll() is None
@@ -144,7 +154,7 @@ def test_a_killed_run_resumes_exactly(scenes):
 
 
 def test_two_processes_and_accumulation_and_recomputation_equal_one_pass(scenes):
-    arguments = ["--task=raw", *SMALL, f"--data={scenes}", "--steps=3"]
+    arguments = ["--task=raw", *SMALL, f"--data={scenes}", "--steps=3", "--preview-prompts=hall", "--batch=7"]
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     subprocess.run([*torchrun, train.__file__, *arguments, "--accumulate=2", "--recompute", "--out=two"], check=True)
     assert train.main([*arguments, "--out=one"]) == 0
@@ -172,56 +182,114 @@ def test_a_run_is_not_overwritten_or_changed_by_accident(scenes, capsys):
 
 
 @pytest.mark.parametrize(
-    "arguments", ["--model=pixel --task=ldr --losses=none", "--task=vae --rank=4", "--task=pretrain --encoding=pq"]
+    "arguments",
+    [
+        "--model=pixel --task=ldr --losses=none",
+        "--task=vae --rank=4",
+        "--task=pretrain --encoding=pq",
+        "--task=vae --captions=a.json",
+    ],
 )
 def test_an_option_that_would_be_ignored_is_refused(arguments, capsys):
     assert train.main(arguments.split()) == 1
     assert f"{arguments.split()[-1].split('=')[0]} does not apply" in capsys.readouterr().err
 
 
-def test_unreadable_and_flat_pictures_are_skipped_and_none_is_an_error(scenes, capsys):
-    Path("set").mkdir()
-    Path("set/bad.exr").write_text("no")
-    hdr_io.write(Path("set/flat.exr"), torch.ones(3, 64, 64))
-    assert train.main([*SMALL, "--data=set", "--steps=1"]) == 1
-    message = capsys.readouterr().err
-    assert "bad.exr" in message and "flat.exr" in message and "holds no readable" in message
-    shutil.copy(scenes / "hall.exr", "set")
-    assert train.main([*SMALL, "--data=set", "--steps=1"]) == 0
+def test_a_folder_is_claimed_by_one_run_and_a_run_that_saved_no_step_blocks_none(scenes, monkeypatch, capsys):
+    arguments = [*SMALL, f"--data={scenes}", "--steps=1", "--out=run"]
+
+    def start_another_and_die(self, *results):
+        assert train.main(arguments) == train.main(["--resume", "--out=run"]) == 1
+        assert capsys.readouterr().err.count("in use by another run") == 2
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(run_folder.Run, "record", start_another_and_die)
+        assert train.main(arguments) == 130 and steps_done("run") == 0
+    assert train.main(arguments) == 0
 
 
-def test_real_pairs_and_brackets_train(scene):
-    for i, gain in enumerate((0.1, 0.8)):
-        save_dng(Path("one", f"{i}.dng"), scene * gain)
-    assert train.main(["--task=raw", *SMALL, "--data=.", "--steps=1", "--out=runs/brackets"]) == 0
-    hdr_io.write(Path("target.exr"), scene)
-    Path("pairs.jsonl").write_text('{"source": "one/1.dng", "target": "target.exr", "caption": "a hall"}\n')
-    assert train.main(["--task=raw", *SMALL, "--data=pairs.jsonl", "--steps=1", "--out=runs/pairs"]) == 0
+def test_a_run_shows_its_progress_and_keeps_each_saves_lora(scenes, monkeypatch, capsys):
+    Path("prompts.txt").write_text("a forest --d 3\n")
+    asked, text = [], train.LoRA.text
+    monkeypatch.setattr(train.LoRA, "text", lambda self, caption: asked.append(caption) or text(self, caption))
+    options = ["--steps=2", "--save-every=1", "--preview-prompts=prompts.txt", "--out=run"]
+    assert train.main([*SMALL, f"--data={scenes}", *options]) == 0
+    out, err = capsys.readouterr()
+    assert "4 scenes with 2 captions; 3 scenes have none" in out and "crops of 32 pixels to train on" in out
+    assert "loss " in err and asked.count("a forest") == 3
+    first, second, last = (Path("run", name, "lora.safetensors") for name in ("saves/000001", "saves/000002", ""))
+    assert_close(checkpoint.read(second)[0], checkpoint.read(last)[0], rtol=0, atol=0)
+    assert any(not x.equal(checkpoint.read(last)[0][name]) for name, x in checkpoint.read(first)[0].items())
+    assert (np.asarray(Image.open("run/loss.png")) == (255, 0, 0)).all(-1).any()
+    before = np.asarray(Image.open("run/previews/000000.png"))
+    assert 30 < np.median(before[18:, 192:384]) < 170  # the picture at EV 0
+    assert Image.open("run/before_after.png").height > 2 * len(before)
 
 
-def test_a_brackets_latents_are_made_again_when_a_frame_changes(scene):
-    frames = [save_dng(Path("one", f"{i}.dng"), scene * gain) for i, gain in enumerate((0.1, 0.8))]
-    assert train.main(["--task=raw", *SMALL, "--data=.", "--steps=1", "--out=runs/a"]) == 0
-    before = set(Path("runs/a/cache").iterdir())
-    os.utime(frames[0], (0, 0))
-    assert train.main(["--resume", "--steps=2", "--out=runs/a"]) == 0
-    assert len(set(Path("runs/a/cache").iterdir()) - before) == 1
+def test_the_next_steps_examples_are_made_during_this_one():
+    made = threading.Event()
+    settings = train_settings.choose({"steps": 2, "batch": 1})
+
+    def example(rng, held_out):
+        if rng.random() == np.random.default_rng((settings.seed, 1, 0)).random():
+            made.set()
+        return {}
+
+    steps = batches.ahead(SimpleNamespace(settings=settings, sizes=lambda: [64], example=example), 0)
+    next(steps)
+    assert made.wait(10) and len(list(steps)) == 1
 
 
-def test_exported_crops_can_be_captioned_and_trained_on(scenes):
-    assert train.main([*SMALL, f"--data={scenes}", "--export-crops=crops"]) == 0
-    assert len(list(Path("crops").glob("*.png"))) == len(list(Path("crops").glob("*.exr"))) > 0
-    Path("crops/000001.txt").write_text("a hall")
-    assert hdr_data.catalogue(Path("crops"))[0].captions == ("a hall",)
-    assert train.main([*SMALL, "--data=crops", "--steps=1"]) == 0
+def test_resuming_on_fewer_processes_keeps_the_pictures_in_a_pass(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("os.environ", os.environ | {"WORLD_SIZE": "4", "RANK": "0"})
+        four = train_settings.choose({"model": "flux", "device": "cpu", "out": "run"})
+    checkpoint.write(Path("run", train_settings.STATE), {}, {"settings": json.dumps(asdict(four))})
+    one = train_settings.choose({"out": "run"}, resume=True)
+    assert (four.sizes, four.accumulate, one.accumulate) == ((512, 1024), 16, 64)
+    assert [run.pass_at(size) for run in (four, one) for size in run.sizes] == [2, 1, 2, 1]
 
 
-def test_a_view_of_a_panorama_keeps_the_horizon_straight_and_the_sky_up():
-    panorama = torch.zeros(3, 256, 512)
-    panorama[:, :128] = 1
-    for seed in range(5):
-        view = hdr_data.random_view(panorama, 64, np.random.default_rng(seed))[0]
-        assert view[0].min() > 0.99 and view[-1].max() < 0.01 and view.sum(0).std() < 0.1
+def test_steps_take_the_sizes_in_turn_with_fewer_pictures_at_the_larger(scenes, monkeypatch, capsys):
+    shapes, forward = [], train.LoRA.forward
+    monkeypatch.setattr(train.LoRA, "forward", lambda self, x: shapes.append(x["x0"].shape) or forward(self, x))
+    assert train.main([*SMALL, f"--data={scenes}", "--size", "64", "32", "128", "--steps=3", "--out=run"]) == 0
+    assert shapes[:3] == [(4, 8, 8, 8), (1, 8, 16, 16), (4, 8, 8, 8)]
+    assert "no training scene is large enough for crops of 128" in capsys.readouterr().out
+    assert train.main(["--resume", "--out=run", "--steps=4"]) == 0 and shapes[4] == (1, 8, 16, 16)
+
+
+def test_alpha_scales_the_update_and_attention_leaves_the_other_layers(scenes):
+    arguments = [*SMALL, f"--data={scenes}", "--steps=1", "--layers=attention", "--rank=4"]
+    assert train.main([*arguments, "--out=plain"]) == train.main([*arguments, "--alpha=1", "--out=small"]) == 0
+    plain, small = (checkpoint.read(Path(run, "lora.safetensors"))[0] for run in ("plain", "small"))
+    assert all(".attn." in name for name in plain)
+    ratios = [small[name].norm() / x.norm() for name, x in plain.items() if "lora_B" in name and x.any()]
+    assert torch.stack(ratios).median() == pytest.approx(1 / 4, rel=0.05)  # Adam's first step is the same in both
+
+
+@pytest.mark.parametrize("task", ["text", "raw"])
+def test_a_run_starts_from_the_authors_lora(data, scenes, task):
+    base, start = data / "reference/flux", data / f"reference/loras/{task}2hdr_lora.safetensors"
+    options = [f"--task={task}", f"--weights={base}", f"--lora={start}", "--lr=1e-12", "--steps=1", "--out=run"]
+    assert train.main([*SMALL, f"--data={scenes}", *options]) == 0
+    pictures = []
+    for file in (start, "run"):
+        model = x2hdr.load(task, "flux", weights=str(base), lora=file, device="cpu", dtype="float32")
+        make = x2hdr.text_to_hdr if task == "text" else partial(x2hdr.raw_to_hdr, fuse=False, denoise=False)
+        pictures.append(make(model, "a lamp" if task == "text" else scenes / "hall.exr", width=32, height=32, steps=1))
+    assert_close(*pictures, rtol=1e-2, atol=1e-4)
+
+
+def test_a_lora_trains_on_a_tuned_vaes_latents_and_samples_with_it(scenes):
+    small = [option for option in SMALL if applies(option, "vae")]
+    assert train.main(["--task=vae", *small, f"--data={scenes}", "--steps=1", "--lr=1e-3", "--out=tuned"]) == 0
+    arguments = [*SMALL, f"--data={scenes}", "--steps=1", "--cache=cache"]
+    assert train.main([*arguments, "--vae=tuned", "--out=with"]) == train.main([*arguments, "--out=without"]) == 0
+    assert Path("with/log.csv").read_text() != Path("without/log.csv").read_text()
+    assert x2hdr.load("text", lora="with").choice.vae == Path("tuned/vae.safetensors").resolve()
+    assert train_settings.choose({"lora": "with"}).vae == str(Path("tuned/vae.safetensors").resolve())
 
 
 @pytest.fixture

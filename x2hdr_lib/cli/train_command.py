@@ -6,29 +6,45 @@ from pathlib import Path
 import torch
 
 from x2hdr_assets import ASSETS
-from x2hdr_lib.cli import console
-from x2hdr_lib.models import devices, loader
-from x2hdr_lib.training import crops, train_settings
+from x2hdr_lib.cli import console, train_options
+from x2hdr_lib.models import devices, loader, prompts
+from x2hdr_lib.pictures import files
+from x2hdr_lib.training import captioning, export, train_settings
 from x2hdr_lib.training.run_folder import Run, say
 from x2hdr_lib.training.train_settings import Settings
+
+MEMORY_ADVICE = "raise --accumulate, lower --size or --rank, or for FLUX add --bits 8"
 
 
 def settle(args: argparse.Namespace) -> Settings:
     """The arguments given, over the defaults or the stopped run's own."""
-    given = {name: value for name, value in vars(args).items() if value is not None}
-    del given["resume"]
-    exporting = given.pop("export_crops", None)
+    others = ("resume", "export_crops", "caption", "captioner")
+    given = {name: value for name, value in vars(args).items() if value is not None and name not in others}
+    if args.captioner and not args.caption:
+        raise ValueError("--captioner needs --caption")
+    if wanted := args.preview_prompts:
+        from_file = len(wanted) == 1 and wanted[0].lower().endswith(".txt")
+        given["preview_prompts"] = tuple([text for text, _ in prompts.read(Path(wanted[0]))] if from_file else wanted)
     settings = train_settings.choose(given, args.resume)
-    if not args.resume and not exporting:
+    if not (args.resume or args.export_crops or args.caption):
         loader.refuse_slow_download(settings.model, settings.weights, args.device)
     devices.set_tf32(getattr(torch, settings.dtype))
     return settings
 
 
-def export(settings: Settings, args: argparse.Namespace) -> int:
-    folder = args.export_crops
-    train_settings.refuse_used(folder, "choose another folder")
-    print(f"wrote {crops.export(settings, folder)} crops to {folder}: caption each NAME.png in a NAME.txt")
+def write_crops(settings: Settings, args: argparse.Namespace) -> int:
+    folder = args.export_crops or Path(f"{Path(settings.out)}-crops")
+    with files.lock(folder / ".lock"):
+        print(f"{export.export(settings, folder)} crops are in {folder}")
+        if args.caption:
+            captioner = args.captioner or train_options.CAPTIONER
+            count = captioning.caption(folder, captioner, settings.device, getattr(torch, settings.dtype))
+            print(f"wrote model-labelled captions for {count} of them, each in NAME.txt")
+        else:
+            print("caption each NAME.png in a NAME.txt, or run again with --caption")
+    arguments = ["--model", settings.model, "--task", settings.task, "--data", folder, "--size", *settings.sizes]
+    arguments += ["--weights", settings.weights] if settings.weights else []
+    print(f"try next: {console.command('train', *arguments)}")
     return 0
 
 
@@ -36,8 +52,9 @@ def conclude(run: Run) -> int:
     if not run.finished:
         say(f"saved at step {run.step}. To go on: {console.command('train', '--resume', '--out', run.folder)}")
         return console.INTERRUPTED
-    say(f"before: {run.preview_path(0)}\nafter:  {run.preview_path(run.step)}")
-    say(f"losses: {run.folder / 'log.csv'}\ntry next: {next_command(run.settings)}")
+    picture = run.folder / "before_after.png"
+    say(f"before and after: {picture if picture.exists() else run.preview_path(run.step)}")
+    say(f"losses: {run.folder / 'loss.png'}\ntry next: {next_command(run.settings)}")
     return 0
 
 

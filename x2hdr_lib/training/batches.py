@@ -4,7 +4,8 @@ Each example is made from a seed that depends only on the step and its place in 
 random state to save, so a resumed run repeats an unbroken one exactly, and several processes repeat a single one.
 """
 
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
@@ -18,8 +19,8 @@ from x2hdr_lib.training.recipe import Batch, Recipe
 Pass = tuple[Batch, float]  # what goes through the network at once, and its share of the step's examples
 
 
-def collate(recipe: Recipe, seeds: Sequence[tuple[int, ...]], held_out: bool = False) -> Batch:
-    return default_collate([recipe.example(np.random.default_rng(seed), held_out) for seed in seeds])
+def collate(recipe: Recipe, seeds: Sequence[tuple[int, ...]], held_out: bool = False, **size: int) -> Batch:
+    return default_collate([recipe.example(np.random.default_rng(seed), held_out, **size) for seed in seeds])
 
 
 def to_device(batch: Batch, device: torch.device) -> Batch:
@@ -28,10 +29,24 @@ def to_device(batch: Batch, device: torch.device) -> Batch:
 
 def of_step(recipe: Recipe, step: int) -> list[Pass]:
     """This process's passes."""
-    settings = recipe.settings
-    seeds = devices.my_share([(settings.seed, step, i) for i in range(settings.batch)])
+    settings, sizes = recipe.settings, recipe.sizes()
+    size = sizes[step % len(sizes)]
+    count = settings.batch_at(size)
+    seeds = devices.my_share([(settings.seed, step, i) for i in range(count)])
     passes = [seeds[i :: settings.accumulate] for i in range(settings.accumulate)]
-    return [(collate(recipe, part), len(part) / settings.batch) for part in passes if part]
+    sized = {"size": size} if settings.larger_sizes else {}
+    return [(collate(recipe, part, False, **sized), len(part) / count) for part in passes if part]
+
+
+def ahead(recipe: Recipe, start: int) -> Generator[list[Pass], None, None]:
+    """Each step's passes from `start` on. A second thread prepares the next step's while this one's are in use."""
+    with ThreadPoolExecutor(1) as worker:
+        coming = worker.submit(of_step, recipe, start)
+        for step in range(start + 1, recipe.settings.steps):
+            passes = coming.result()
+            coming = worker.submit(of_step, recipe, step)
+            yield passes
+        yield coming.result()
 
 
 def sum_gradients(weights: list[Tensor]) -> None:

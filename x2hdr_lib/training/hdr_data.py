@@ -4,12 +4,10 @@ A hundred panoramas become endless training pictures by looking at each in many 
 chance comes from the generator passed in, so a sample can be made again from its seed alone.
 """
 
-import json
 import math
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import Generic, TypeVar
@@ -19,69 +17,26 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from x2hdr_lib.models import prompts
-from x2hdr_lib.pictures import brackets, camera, files, hdr_io, rgb
+from x2hdr_lib.pictures import rgb
+from x2hdr_lib.training.metadata import Scene, some, survey
+from x2hdr_lib.training.metadata import read_metadata as read_metadata
 
 Item = TypeVar("Item")
 
 
-@dataclass(frozen=True)
-class Scene:
-    path: Path  # an HDR picture, or a folder with one RAW bracket
-    captions: tuple[str, ...] = ()
-    source: Path | None = None  # a real capture of the same view
-
-    def read(self) -> Tensor:
-        if self.path.is_dir():
-            return brackets.merge(self.path)[0].clamp(min=0)
-        return hdr_io.read(self.path).clamp(min=0)
-
-
 def catalogue(data: Path, captions: Path | None = None) -> list[Scene]:
-    """The scenes that a metadata file lists, or else those of a folder, with captions from NAME.txt or the metadata."""
-    if not data.exists():
-        raise FileNotFoundError(f"{data}: no such file or folder")
-    if not data.is_dir():
-        return read_metadata(data)
-    metadata = [captions] if captions else sorted(data.glob("metadata.json*"))
-    listed = [scene for path in metadata for scene in read_metadata(path)]
-    if any(scene.source for scene in listed):
-        return listed
-    listed_captions = {scene.path.stem: scene.captions for scene in listed}
-    texts = {path.stem: path for path in files.find(data, {".txt"})}
-
-    def scene(path: Path, name: str) -> Scene:
-        if name in texts:
-            return Scene(path, prompts.captions(files.read_text(texts[name])))
-        return Scene(path, listed_captions.get(name, ()))
-
-    pictures = [scene(path, path.stem) for path in files.find(data, hdr_io.SUFFIXES)]
-    folders = [path for path in sorted(data.iterdir()) if path.is_dir() and files.find(path, camera.SUFFIXES)]
-    return pictures + [scene(folder, folder.name) for folder in folders]
+    return survey(data, captions)[0]
 
 
-def read_metadata(path: Path) -> list[Scene]:
-    """The authors' formats: one object of path -> captions, or one {source, target, caption} object on each line."""
-    text = files.read_text(path)
+def numbers(scenes: list[Scene], grouped: bool = True) -> list[int]:
+    """Each scene's number for the split. Crops of one scene share theirs, as do pairs with one target."""
+    first: dict[object, int] = {}
+    return [first.setdefault((s.origin or s.path) if grouped else i, len(first)) for i, s in enumerate(scenes)]
 
-    def beside(name: str) -> Path:
-        return path.parent / name.replace("\\", "/")
 
-    def scene(target: str, entry: dict) -> Scene:
-        captions: list[str] = []
-        for key in ("caption", "caption_long"):  # each may be one text or a list
-            value = entry.get(key) or []
-            for caption in [value] if isinstance(value, str) else value:
-                captions += prompts.captions(caption)
-        return Scene(beside(target), tuple(captions), beside(entry["source"]) if "source" in entry else None)
-
-    try:
-        if path.suffix.lower() == ".jsonl":
-            rows = [json.loads(line) for line in text.split("\n") if line.strip()]
-            return [scene(row["target"], row) for row in rows]
-        return [scene(target, entry) for target, entry in json.loads(text).items()]
-    except (ValueError, KeyError, AttributeError, TypeError) as error:
-        raise ValueError(f"{path} is not a .json or .jsonl metadata file: {error!r}") from error
+def describe_enlarged(scenes: list[Scene], size: int) -> list[str]:
+    names = sorted({scene.path.name for scene in scenes})
+    return [f"too small for {size} pixels, and so enlarged: {some(names)}"] if names else []
 
 
 @contextmanager
@@ -111,22 +66,33 @@ class Split(Generic[Item]):
         items = (self.held_out if held_out else self.training) or self.training or self.held_out
         return items[rng.integers(len(items))]
 
+    def describe(self, items: str) -> str:
+        if self.training and self.held_out:
+            return f"{len(self.training)} {items} to train on, and {len(self.held_out)} held out"
+        return f"{len(self.all())} {items}, from too few scenes to hold any out: validation uses the training data"
+
 
 class Pool:
     """The readable scenes, shrunk to at most `pixels`, for recipes that cut a new picture at every use."""
 
-    def __init__(self, data: Path, pixels: int) -> None:
+    def __init__(self, data: Path, pixels: int, grouped: bool = True) -> None:
         self.load = lru_cache(max(1, 2**28 // pixels))(lambda scene: rgb.shrunk(scene.read(), pixels))  # 3 GB at most
         self.scenes = Split[Scene]()
-        for i, scene in enumerate(catalogue(data)):
+        self.sides: dict[Scene, int] = {}
+        scenes = catalogue(data)
+        for number, scene in zip(numbers(scenes, grouped), scenes, strict=True):
             with skip_if_bad(scene):
-                self.load(scene)
-                self.scenes.add(i, [scene])
+                self.sides[scene] = largest_view(self.load(scene))
+                self.scenes.add(number, [scene])
         if not self.scenes.all():
             raise ValueError(f"{data} holds no readable .exr or .hdr picture")
 
     def pick(self, rng: np.random.Generator, held_out: bool) -> Tensor:
         return self.load(self.scenes.pick(rng, held_out))
+
+    def describe(self, size: int) -> list[str]:
+        small = [scene for scene, side in self.sides.items() if side < size]
+        return [self.scenes.describe("scenes"), *describe_enlarged(small, size)]
 
 
 # Views of a scene
@@ -140,6 +106,11 @@ def pixels_for_views(size: int) -> int:
 def is_panorama(scene: Tensor) -> bool:
     """A 2:1 picture is taken to show all directions, as a world map does: longitude across, and latitude down."""
     return abs(scene.shape[2] - 2 * scene.shape[1]) <= 2
+
+
+def largest_view(scene: Tensor) -> int:
+    """The side of the largest view that needs no enlarging. A panorama's is 100 degrees of its 180."""
+    return scene.shape[1] * 100 // 180 if is_panorama(scene) else min(scene.shape[1:])
 
 
 def lattice(height: int, width: int) -> Tensor:

@@ -6,27 +6,41 @@ import numpy as np
 import torch
 from torch import Tensor
 
+import lora
 import pu21
 from sd15_model import VAE
-from x2hdr_lib.models import checkpoint, layouts, prompts
+from x2hdr_lib.models import checkpoint, layouts, lora_files, memory, prompts
 from x2hdr_lib.models.backbones import BACKBONES, Backbone, Text
-from x2hdr_lib.pictures import hdr_io, rgb
-from x2hdr_lib.training import hdr_data
+from x2hdr_lib.pictures import hdr_io, render, rgb, tonal_range
+from x2hdr_lib.training import batches, figures, hdr_data
 from x2hdr_lib.training.latent_cache import Cache
 from x2hdr_lib.training.recipe import Batch, Recipe
 from x2hdr_lib.training.simulate import gaussian
-from x2hdr_lib.training.train_settings import Settings
+from x2hdr_lib.training.train_settings import TRAINED_FOR, Settings
+
+PREVIEW_STEPS = 20
 
 
 def open_backbone(settings: Settings) -> Backbone:
-    return BACKBONES[settings.model](settings.weights, torch.device(settings.device), getattr(torch, settings.dtype))
+    device, dtype = torch.device(settings.device), getattr(torch, settings.dtype)
+    backbone = BACKBONES[settings.model](settings.weights, device, dtype, settings.bits)
+    if settings.vae:
+        lora_files.check_header(Path(settings.vae), model=settings.model, encoding=settings.encoding)
+        backbone.replace_vae(Path(settings.vae))
+    return backbone
 
 
 def header(settings: Settings) -> dict[str, str]:
     """What a LoRA was trained for, so that `sample.py --lora` needs no other argument."""
     trigger = prompts.TRIGGER if settings.task == "text" else ""
-    known = {"model": settings.model, "task": settings.task, "encoding": settings.encoding, "trigger": trigger}
-    return known | ({"weights": settings.weights} if settings.weights else {})
+    return {name: value for name in TRAINED_FOR if (value := getattr(settings, name))} | {"trigger": trigger}
+
+
+def workload(settings: Settings, start: dict[str, lora.Update]) -> memory.Workload:
+    """The largest pass, for which the denoiser must leave memory free."""
+    size = max(settings.sizes, key=lambda size: size**2 * settings.pass_at(size))
+    rank = max((len(update.A) for update in start.values()), default=settings.rank)
+    return memory.Workload(size**2, settings.pass_at(size), settings.task != "text", rank, settings.recompute)
 
 
 class LatentRecipe(Recipe):
@@ -35,29 +49,44 @@ class LatentRecipe(Recipe):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self.backbone = open_backbone(settings)
-        self.check_size(self.backbone.cell)
         self.cache = Cache(self.backbone, settings)
         self.validation_size = 128 if settings.model == "nano" else 8
 
-    def text(self, batch: Batch) -> Text:
-        return Text(batch["tokens"], batch["pooled"])
+    def sizes(self) -> list[int]:
+        return self.cache.sizes()
+
+    def describe(self) -> list[str]:
+        return self.cache.describe()
+
+    def text(self, caption: str) -> Text:
+        raise NotImplementedError
+
+    def preview_captions(self) -> list[str]:
+        """Those asked for, or else those of the crops that `preview` will draw."""
+        count = 6 if self.settings.model == "nano" else 1
+        scenes = [self.cache.pick(np.random.default_rng(i), held_out=False)[0] for i in range(count)]
+        return [*self.settings.preview_prompts] or [scene.captions[0] if scene.captions else "" for scene in scenes]
 
     def preview(self) -> Tensor:
         """The same few prompts and noises each time, one to a row, after their conditions if they have any."""
         backbone, rows = self.backbone, []
-        for i in range(6 if self.settings.model == "nano" else 1):
-            example = self.example(np.random.default_rng(i), held_out=False)
-            batch = {name: x[None].to(backbone.device) for name, x in example.items()}
-            latent = backbone.objective.sample(
-                backbone.velocity(self.text(batch), batch.get("condition")), batch["noise"], 20
-            )
-            given = [rgb.from_signed(backbone.vae.decode(batch["condition"])[0].cpu())] if "condition" in batch else []
-            rows.append(torch.cat([*given, self.show(backbone.vae.decode(latent)[0].cpu())], dim=2))
+        for i, caption in enumerate(self.preview_captions()):
+            batch = batches.to_device(batches.collate(self, [(i,)]), backbone.device)
+            velocity = backbone.velocity(Text(*(x[None] for x in self.text(caption))), batch.get("condition"))
+            latent = backbone.objective.sample(velocity, batch["noise"], PREVIEW_STEPS)
+            row, legend = self.show(backbone.vae.decode(latent)[0].cpu())
+            if "condition" in batch:
+                given = rgb.from_signed(backbone.vae.decode(batch["condition"])[0].cpu())
+                row, legend = torch.cat([given, row], dim=2), f"input, {legend}"
+            zoom = max(1, 192 // row.shape[1])  # nano's pictures are too small to look at, or to hold a label
+            rows.append(figures.labelled(row.repeat_interleave(zoom, 1).repeat_interleave(zoom, 2), legend + caption))
         return torch.cat(rows, dim=1)
 
-    def show(self, picture: Tensor) -> Tensor:
+    def show(self, picture: Tensor) -> tuple[Tensor, str]:
+        """The VAE's output as sRGB, and how its label begins."""
         nits = pu21.from_model(picture, self.settings.encoding)
-        return hdr_io.ev_strip(pu21.authors_scale(nits, self.settings.task))
+        strip = hdr_io.ev_strip(nits * render.auto_exposure(nits), max(nits.shape))
+        return strip, f"EV -4, 0, +4; {tonal_range.dynamic_range(nits):.1f} stops: "
 
 
 class TuneVAE(Recipe):
@@ -67,7 +96,7 @@ class TuneVAE(Recipe):
 
     def __init__(self, settings: Settings, network: VAE | None = None) -> None:
         super().__init__(settings)
-        self.scenes = hdr_data.Pool(Path(settings.data), hdr_data.pixels_for_views(settings.size))
+        self.scenes = hdr_data.Pool(Path(settings.data), hdr_data.pixels_for_views(settings.size), settings.version > 1)
         self.vae = (network or open_backbone(settings).vae).to(settings.device).requires_grad_()
         self.check_size(self.vae.config.stride)
 

@@ -90,20 +90,20 @@ class Pretrain(LatentRecipe):
         return {"x0": x0, "t": t, "noise": noise, "ids": ids}
 
     def forward(self, batch: Batch) -> Tensor:
-        velocity = self.backbone.velocity(self.text(batch), None, guidance=1)
+        velocity = self.backbone.velocity(Text(*self.words(batch["ids"])), None, guidance=1)
         return self.backbone.objective.loss(velocity, batch["x0"], batch["noise"], batch["t"]).mean()
 
     def ids(self, prompt: str) -> Tensor:
         return torch.tensor(tokenizer.word_ids(prompt, self.words.config.vocabulary, self.words.config.length))
 
-    def text(self, batch: Batch) -> Text:
-        return Text(*self.words(batch["ids"]))
+    def text(self, caption: str) -> Text:
+        return Text(*(x[0] for x in self.words(self.ids(caption)[None].to(self.backbone.device))))
 
-    def show(self, picture: Tensor) -> Tensor:
-        return rgb.from_signed(picture)
+    def show(self, picture: Tensor) -> tuple[Tensor, str]:
+        return rgb.from_signed(picture), ""
 
     def preview(self) -> Tensor:
-        self.backbone.no_prompt = Text(*self.words(self.ids("")[None].to(self.backbone.device)))  # it is learned too
+        self.backbone.no_prompt = Text(*(x[None] for x in self.text("")))  # it is learned too
         return super().preview()
 
     def save(self, folder: Path) -> None:

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor, nn
 
+from x2hdr_lib.training.hdr_data import Pool
 from x2hdr_lib.training.train_settings import Settings
 
 Batch = dict[str, Tensor]
@@ -15,6 +16,7 @@ class Recipe(nn.Module):
 
     from_scratch = False  # if so, Muon and a learning rate that warms up and decays; else AdamW at a constant rate
     validation_size = 64
+    keeps_saves = False  # whether each save's result is kept, and not only the last
 
     def __init__(self, settings: Settings) -> None:
         super().__init__()
@@ -31,6 +33,15 @@ class Recipe(nn.Module):
     def preview(self) -> Tensor:
         """An sRGB picture of how it is doing."""
         raise NotImplementedError
+
+    def sizes(self) -> list[int]:
+        """Steps take them in turn. A recipe that has several takes a `size` in `example` too."""
+        return [self.settings.size]
+
+    def describe(self) -> list[str]:
+        """Lines that say what it trains on."""
+        pools = [value for value in vars(self).values() if isinstance(value, Pool)]
+        return [line for pool in pools for line in pool.describe(self.settings.size)]
 
     def check_size(self, multiple: int) -> None:
         if self.settings.size % multiple:

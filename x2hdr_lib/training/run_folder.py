@@ -6,22 +6,24 @@ Of several processes, only the first writes files.
 import json
 import math
 import signal
-from collections.abc import Iterator
-from contextlib import contextmanager
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
 import torch
 import torch.distributed as dist
+from PIL import Image
 from torch import Tensor
 from tqdm import tqdm
 
 from x2hdr_lib.models import checkpoint, devices
-from x2hdr_lib.pictures import files, hdr_io
-from x2hdr_lib.training import batches
+from x2hdr_lib.pictures import files, hdr_io, rgb
+from x2hdr_lib.training import batches, figures, fingerprint, metadata
 from x2hdr_lib.training.recipe import Recipe
-from x2hdr_lib.training.train_settings import STATE, Settings, refuse_used
+from x2hdr_lib.training.train_settings import STATE, Settings
 
 
 def say(line: str) -> None:
@@ -29,19 +31,69 @@ def say(line: str) -> None:
         tqdm.write(line)
 
 
+def refuse_used(folder: Path, advice: str) -> None:
+    """A run that ended before it saved a step has left nothing to lose."""
+    spare = {"cache"}
+    if (folder / STATE).is_file() and not len(checkpoint.read(folder / STATE)[0]["log"]):
+        spare |= {STATE, "log.csv", "previews"}
+    if any(path.name not in spare for path in folder.glob("[!.]*")):
+        raise ValueError(f"{folder} is not empty: {advice}")
+
+
+def announce_data(settings: Settings) -> list[metadata.Scene]:
+    scenes, notes = metadata.survey(Path(settings.data), Path(settings.captions) if settings.captions else None)
+    for note in notes:
+        say(note)
+    return scenes
+
+
+def check_data(settings: Settings, scenes: list[metadata.Scene], resume: bool) -> str:
+    """The data's fingerprint. With other data, a resumed run would validate on scenes that it had trained on."""
+    photos = sorted(Path(settings.photos).glob("[!.]*")) if settings.photos else []
+    scenes = scenes + [metadata.Scene(path) for path in photos if path.is_file()]
+    now = fingerprint.of_data(scenes, settings.cache_folder / "hashes.json")
+    stored = checkpoint.read(Path(settings.out, STATE))[1].get("data") if resume else None
+    if stored and (then := json.loads(stored)) != now:
+        changed = sorted({name for name, _ in {*map(tuple, then)} ^ {*map(tuple, now)}}) or ["their order"]
+        advice = "put them back, or start a new run from this one's result with --lora, --vae or --weights"
+        raise ValueError(f"the data have changed since {settings.out} began ({metadata.some(changed)}): {advice}")
+    return json.dumps(now)
+
+
 @contextmanager
-def started(settings: Settings, resume: bool) -> Iterator[None]:
-    """Inside it the processes are joined, and torch's generator is seeded, so that all draw the same first weights."""
-    if not resume:
-        refuse_used(Path(settings.out), "choose another folder, or add --resume")
+def started(settings: Settings, resume: bool) -> Iterator[str]:
+    """Claim the folder, join the processes and seed the first weights, alike in all. Gives the data's fingerprint."""
     say(f"model {settings.model}, task {settings.task}, device {settings.device}, {settings.dtype}")
-    with devices.process_group(torch.device(settings.device)), torch.random.fork_rng(devices=[]):
+    scenes, data = announce_data(settings), ""
+    with ExitStack() as stack:
+        if devices.rank() == 0:
+            stack.enter_context(files.lock(Path(settings.out, ".lock")))
+            if not resume:
+                refuse_used(Path(settings.out), "choose another --out, or add --resume")
+        stack.enter_context(devices.process_group(torch.device(settings.device)))
+        if devices.rank() == 0:
+            data = check_data(settings, scenes, resume)
+        devices.wait_for_all()
+        stack.enter_context(torch.random.fork_rng(devices=[]))
         torch.default_generator.manual_seed(settings.seed)
+        yield data
+
+
+@contextmanager
+def on_signals(act: Callable[[], None]) -> Iterator[None]:
+    """Ctrl-C, a scheduler's SIGTERM, and the SIGHUP of a closed terminal, unless nohup has turned that off."""
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        numbers.append(signal.SIGHUP)
+    with ExitStack() as stack:
+        for number in numbers if threading.current_thread() is threading.main_thread() else []:
+            stack.callback(signal.signal, number, signal.signal(number, lambda *_: act()))
         yield
 
 
 class Run:
-    def __init__(self, recipe: Recipe, optimisers: list[torch.optim.Optimizer], resume: bool) -> None:
+    def __init__(self, recipe: Recipe, optimisers: list[torch.optim.Optimizer], data: str, resume: bool) -> None:
+        self.data = data
         self.recipe = recipe
         self.settings = recipe.settings
         self.folder = Path(self.settings.out)
@@ -62,25 +114,33 @@ class Run:
     def finished(self) -> bool:
         return self.step >= self.settings.steps
 
-    def steps(self) -> Iterator[list[batches.Pass]]:
-        """The passes of each step that is left, until Ctrl-C. The caller trains on them, and calls `record`."""
+    def steps(self) -> Iterator[Iterator[batches.Pass]]:
+        """The passes of each step that is left, until a signal. The caller trains on them, and calls `record`."""
         steps, first = self.settings.steps, devices.rank() == 0
         every = self.settings.save_every or min(500, max(25, steps // 5))
-        if first and self.step in (0, steps):  # a finished run may have been killed before its last file
+        say("\n".join(self.recipe.describe()))
+        if first and (self.step == 0 or self.finished):  # a finished run may have been killed before its last file
             self.save()
-        usual_ctrl_c = signal.signal(signal.SIGINT, lambda *_: setattr(self, "signalled", True))
-        try:
-            with tqdm(initial=self.step, total=steps, unit="step", mininterval=1, disable=not first) as bar:
-                while not self.finished and not self.stopped:
-                    passes = batches.of_step(self.recipe, self.step)
-                    yield [(batches.to_device(batch, self.device), share) for batch, share in passes]
-                    bar.update()
-                    if first and (self.step % every == 0 or self.finished or self.stopped):
-                        self.save()
-                        recent = np.mean([loss for loss, _ in self.log[-every:]])
-                        say(f"step {self.step}: loss {recent:.4f}, validation {self.log[-1][1]:.4f}")
-        finally:
-            signal.signal(signal.SIGINT, usual_ctrl_c)
+        if self.finished:
+            return
+        with (
+            on_signals(lambda: setattr(self, "signalled", True)),
+            closing(batches.ahead(self.recipe, self.step)) as prepared,
+            tqdm(initial=self.step, total=steps, unit="step", mininterval=1, disable=not first) as bar,
+        ):
+            for passes in prepared:
+                yield ((batches.to_device(batch, self.device), share) for batch, share in passes)
+                bar.set_postfix_str(f"loss {self.recent_loss(20):.4f}", refresh=False)
+                bar.update()
+                if first and (self.step % every == 0 or self.finished or self.stopped):
+                    self.save()
+                if self.stopped:
+                    break
+                if self.step % every == 0 or self.finished:
+                    say(f"step {self.step}: loss {self.recent_loss(every):.4f}, validation {self.log[-1][1]:.4f}")
+
+    def recent_loss(self, steps: int) -> float:
+        return float(np.mean([loss for loss, _ in self.log[-steps:]]))
 
     def record(self, loss: Tensor, gradient_norm: Tensor) -> None:
         """All processes stop at the same step, for a NaN or for a signal to any of them."""
@@ -99,7 +159,7 @@ class Run:
     @torch.no_grad()
     def validate(self) -> float:
         """The loss on the same held-out examples, noise and times at every call."""
-        count = self.settings.batch // devices.world_size() // self.settings.accumulate
+        count = self.settings.pass_at(self.recipe.sizes()[0])
         losses = []
         for start in range(0, self.recipe.validation_size, count):
             batch = batches.collate(self.recipe, [(start + i,) for i in range(count)], held_out=True)
@@ -113,13 +173,25 @@ class Run:
         if self.log and not self.stopped:
             self.log[-1][1] = self.validate()
             self.check_finite(self.log[-1][1])
-        checkpoint.write(self.folder / STATE, self.state(), {"settings": json.dumps(asdict(self.settings))})
+        header = {"settings": json.dumps(asdict(self.settings)), "data": self.data}
+        checkpoint.write(self.folder / STATE, self.state(), header)
         rows = [f"{i},{loss:.6g},{validation:.6g}\n" for i, (loss, validation) in enumerate(self.log, 1)]
         files.write(self.folder / "log.csv", "".join(["step,loss,validation\n", *rows]).replace("nan", "").encode())
         if self.log:
             self.recipe.save(self.folder)
+            if self.recipe.keeps_saves:
+                self.recipe.save(self.folder / "saves" / f"{self.step:06}")
+            hdr_io.write_png(self.folder / "loss.png", figures.loss_curve(self.log))
         if not self.stopped or self.finished:
-            hdr_io.write_png(self.preview_path(self.step), self.recipe.preview())
+            self.write_previews()
+
+    def write_previews(self) -> None:
+        preview = self.recipe.preview()
+        hdr_io.write_png(self.preview_path(self.step), preview)
+        if self.log and self.preview_path(0).exists():
+            with Image.open(self.preview_path(0)) as image:
+                before = rgb.from_array(np.asarray(image.convert("RGB")))
+            hdr_io.write_png(self.folder / "before_after.png", figures.before_and_after(before, preview, self.step))
 
     def preview_path(self, step: int) -> Path:
         return self.folder / "previews" / f"{step:06}.png"

@@ -1,3 +1,0 @@
-"""Being replaced by `train.train`."""
-
-Trainer = None
