@@ -1,4 +1,8 @@
-"""One result as the files that people use: scene light for editors, and a rendering for screens."""
+"""One result as the files that people use: scene light for editors, and a rendering for screens.
+
+EXR, Radiance, TIFF and DNG hold the result's own values. The JPEG, the AVIF and the strip show it with a `Look`, which
+depends on where it came from: a photo stays as it is, a RAW follows its camera's preview, and text finds an exposure.
+"""
 
 import math
 from collections.abc import Mapping
@@ -12,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from x2hdr_lib.pictures import camera, files, hdr_io, jpeg, mark, photo, render, rgb, source, ultra_hdr, writers
+from x2hdr_lib.pictures.capture import Capture
 from x2hdr_lib.pictures.metadata import Metadata
 from x2hdr_lib.pictures.result import Result
 
@@ -44,6 +49,21 @@ class Previews:
     invented: Tensor | None  # (1, h, w): the stops that the result has above what was measured
 
 
+def ordinary_photo(capture: Capture) -> Capture | None:
+    """A photo as an ordinary screen shows it. One in PQ or HLG has no such form."""
+    if capture.is_hdr and capture.path:
+        capture = photo.read(capture.path, gain_map=False)
+    return None if capture.is_hdr else capture
+
+
+def plain_and_small(capture: Capture, longest: int) -> Tensor:
+    """Cut at white before it is shrunk, or a small lamp would spread its light; in bands, to save memory."""
+    step = max(1, max(capture.size) // longest)
+    bands = (slice(top, top + 16 * step) for top in range(0, capture.size[0], 16 * step))
+    plain = (capture.window(rows, slice(None)).plain() for rows in bands)
+    return torch.cat([F.avg_pool2d(band, step, ceil_mode=True) for band in plain], dim=1)
+
+
 class Export:
     def __init__(self, result: Result, exposure: float = 0.0, keep_location: bool = False) -> None:
         if not abs(exposure) <= 20:
@@ -55,12 +75,17 @@ class Export:
         self.source = source.read(result.capture)
         self.metadata = Metadata(self.source.tags, self.source.properties, keep_location)
         self.photo = result.capture if result.fused and self.source.kind == "photo" else None
-        self.matrix = self.photo.matrix if self.photo else torch.eye(3)  # a photo is rendered in its own primaries
+        self.ordinary = ordinary_photo(self.photo) if self.photo and not exposure else None  # the JPEG's base
+        shown = self.ordinary or self.photo
+        self.matrix = shown.matrix if shown else torch.eye(3)  # a photo is rendered in its own primaries
         self.from_rec709 = self.matrix.inverse()
         self.is_srgb = torch.allclose(self.matrix, torch.eye(3), atol=2e-3)
 
     @cached_property
     def look(self) -> render.Look:
+        peak = float(self.linear.max())
+        if self.ordinary:
+            return render.Look(peak=peak)
         linear = rgb.transform(self.from_rec709, render.sample(self.linear))
         if not self.result.fused:
             look = replace(render.CAMERA, gain=render.auto_exposure(linear), contrast=1.2)
@@ -72,7 +97,7 @@ class Export:
             look = render.Look(white=(1, min(2 ** abs(self.exposure), 6)))
         else:
             look = render.Look()
-        return replace(look, gain=look.gain * 2**self.exposure).fitted(linear, float(self.linear.max()))
+        return replace(look, gain=look.gain * 2**self.exposure).fitted(linear, peak)
 
     @property
     def gain(self) -> float:
@@ -84,9 +109,8 @@ class Export:
         comment = mark.text(self.result.header)
         match format_of(suffix):
             case ".exr":
-                return hdr_io.encode_exr(
-                    self.linear, {**self.metadata.for_exr(), **self.result.header, "X2HDR": comment}
-                )
+                attributes = {**self.metadata.for_exr(), **self.result.header, "X2HDR": comment}
+                return hdr_io.encode_exr(self.linear, attributes)
             case ".hdr":
                 return hdr_io.encode_radiance(self.linear).replace(b"\n", f"\n# {comment}\n".encode(), 1)
             case ".tif":
@@ -105,33 +129,24 @@ class Export:
         x = self.linear.numpy()[:, rows]
         return self.look.hdr(x if self.is_srgb else writers.transform(self.from_rec709.numpy(), x))
 
+    def renditions(self, rows: slice) -> tuple[np.ndarray, np.ndarray]:
+        hdr = self.hdr(rows)
+        return self.ordinary.linear.numpy()[:, rows].clip(0, 1) if self.ordinary else self.look.sdr(hdr), hdr
+
     def jpeg(self, comment: str) -> bytes:
         """A photo stays its own base, and a JPEG keeps its very bytes. All else is rendered."""
         peak = min(self.look.top, self.look.limit)
-        base = self.source.jpeg if self.photo and not self.exposure else None
+        base = self.source.jpeg if self.ordinary else None
         kept = self.source.tags if base else {}
         if base:
             turn = kept.get("Orientation", [1])[0]
-            gain_map = self.own_gain_map(base) or writers.gain_map(self.renditions(), self.size, peak, None, turn)
+            gain_map = self.own_gain_map(base) or writers.gain_map(self.renditions, self.size, peak, None, turn)
         else:
             pixels = np.empty((*self.size, 3), np.uint8)
-            gain_map = writers.gain_map(self.renditions(), self.size, peak, pixels)
+            gain_map = writers.gain_map(self.renditions, self.size, peak, pixels)
             base = writers.compress(pixels, 97 if self.photo else 92, None if self.is_srgb else self.matrix)
         segments = self.metadata.for_jpeg(self.size, self.is_srgb, kept) + jpeg.segment(jpeg.COMMENT, comment.encode())
         return ultra_hdr.write(base, gain_map, segments, self.metadata.properties)
-
-    def renditions(self) -> writers.Renditions:
-        """A photo is its own SDR rendition, unless its exposure is to change or it has none, as in PQ."""
-        ordinary = None if self.exposure else self.photo
-        if ordinary and ordinary.is_hdr and ordinary.path:
-            ordinary = photo.read(ordinary.path, gain_map=False)
-        sdr = ordinary.linear.numpy() if ordinary and not ordinary.is_hdr else None
-
-        def both(rows: slice) -> tuple[np.ndarray, np.ndarray]:
-            hdr = self.hdr(rows)
-            return self.look.sdr(hdr) if sdr is None else sdr[:, rows].clip(0, 1), hdr
-
-        return both
 
     def own_gain_map(self, data: bytes) -> ultra_hdr.GainMap | None:
         """The gain map that the photo came with, if the result is still what that map gives."""
@@ -165,13 +180,7 @@ class Export:
         capture = self.result.capture
         if capture is None:
             return Previews(after, None, None)
-        # Clipping comes before shrinking, or a small lamp would spread its light.
-        step = max(1, max(capture.size) // longest)
-        windows = (
-            capture.window(slice(top, top + 16 * step), slice(None)) for top in range(0, capture.size[0], 16 * step)
-        )
-        plain = torch.cat([F.avg_pool2d(window.plain(), step, ceil_mode=True) for window in windows], dim=1)
-        before = rgb.resize(plain, after.shape[1:])
+        before = rgb.resize(plain_and_small(self.ordinary or capture, longest), after.shape[1:])
         if not self.result.fused:
             return Previews(after, before * render.auto_exposure(before) / render.auto_exposure(after), None)
         measured = rgb.transform(capture.matrix, rgb.resize(capture.linear, after.shape[1:]))

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import rawpy
 from PIL import Image, IptcImagePlugin
-from PIL.ExifTags import IFD
+from PIL.ExifTags import IFD, Base
 from torch import Tensor
 
 from x2hdr_lib.pictures import exif, files, hdr_io, metadata, photo, rgb, xmp
@@ -58,9 +58,11 @@ def from_photo(path: Path, size: tuple[int, int], data: bytes) -> Source | None:
         source = Source("photo")
         if data.startswith(b"\xff\xd8") and image.mode in ("L", "RGB") and sorted(image.size) == sorted(size):
             source.jpeg = data
+        orientation = 1
         with suppress(Exception):  # what Pillow raises on damaged metadata is of many kinds
-            orientation = image.getexif().get(exif.TAGS["Orientation"][1], 1)  # which also finds a PNG's late EXIF
-            source.tags["Orientation"] = (orientation if orientation in range(1, 9) else 1,)
+            if image.format != "PNG" or b"eXIf" in data:  # to find a PNG's EXIF, Pillow may decode all its pixels
+                orientation = image.getexif().get(Base.Orientation, 1)  # as photo.read finds it
+        source.tags["Orientation"] = (orientation if orientation in range(1, 9) else 1,)
         source.tags = exif.read(image.info.get("exif", data).removeprefix(b"Exif\0\0")) | source.tags
         with suppress(Exception):
             for (record, number), value in (IptcImagePlugin.getiptcinfo(image) or {}).items():
