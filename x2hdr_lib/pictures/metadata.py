@@ -57,7 +57,7 @@ class Metadata:
 
     def for_jpeg(self, size: tuple[int, int], is_srgb: bool, kept: exif.Tags) -> bytes:
         """The EXIF segment. `kept` is the tags of a JPEG whose picture is kept."""
-        tags = {"ColorSpace": (1 if is_srgb else 0xFFFF,), **self.tags}
+        tags: exif.Tags = {"ColorSpace": (1 if is_srgb else 0xFFFF,), **self.tags}
         tags |= {name: kept[name] for name in OF_THE_PIXELS if name in kept}
         height, width = size[::-1] if tags.get("Orientation", [1])[0] > 4 else size
         tags |= {"ExifImageHeight": (height,), "ExifImageWidth": (width,)}
@@ -66,7 +66,8 @@ class Metadata:
     def for_exr(self) -> dict[str, Any]:
         """OpenEXR's standard attributes."""
         tags = self.tags
-        attributes = {EXR_NAMES[n]: v if isinstance(v, str) else float(v[0]) for n, v in tags.items() if n in EXR_NAMES}
+        named = {EXR_NAMES[name]: value for name, value in tags.items() if name in EXR_NAMES}
+        attributes: dict[str, Any] = {name: v if isinstance(v, str) else float(v[0]) for name, v in named.items()}
         if zone := re.fullmatch(r"([+-])(\d\d):(\d\d)", tags.get("OffsetTimeOriginal", "")):
             attributes["utcOffset"] = -float(f"{zone[1]}{3600 * int(zone[2]) + 60 * int(zone[3])}")  # local time to UTC
         for name in ("Latitude", "Longitude", "Altitude"):

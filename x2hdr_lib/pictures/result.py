@@ -12,4 +12,4 @@ class Result:
     linear: Tensor  # (3, H, W) Rec.709
     header: dict[str, str]  # the model, prompt and seed that made it
     capture: Capture | None = None  # what it was made from; None for text
-    fused: bool = False  # whether it has the capture's size and scale, and else the model's own
+    fused: bool = False  # whether 1.0 is a white, as in its capture; a model's own picture has no scale

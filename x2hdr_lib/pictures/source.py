@@ -4,12 +4,13 @@ import io
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import rawpy
 from PIL import Image, IptcImagePlugin
 from PIL.ExifTags import IFD, Base
+from PIL.ImageFile import ImageFile
 from torch import Tensor
 
 from x2hdr_lib.pictures import exif, files, hdr_io, metadata, photo, rgb, xmp
@@ -65,7 +66,7 @@ def from_photo(path: Path, size: tuple[int, int], data: bytes) -> Source | None:
         source.tags["Orientation"] = (orientation if orientation in range(1, 9) else 1,)
         source.tags = exif.read(image.info.get("exif", data).removeprefix(b"Exif\0\0")) | source.tags
         with suppress(Exception):
-            for (record, number), value in (IptcImagePlugin.getiptcinfo(image) or {}).items():
+            for (record, number), value in (IptcImagePlugin.getiptcinfo(cast(ImageFile, image)) or {}).items():
                 values = value if isinstance(value, list) else [value]
                 if record == 2 and number in IPTC and all(values):
                     source.properties[IPTC[number]] = [exif.decode_text(v) for v in values]

@@ -3,6 +3,7 @@
 import io
 import math
 from collections.abc import Callable
+from typing import Any
 
 import imagecodecs
 import numpy as np
@@ -115,7 +116,7 @@ def avif(hdr: Callable[[slice], np.ndarray], size: tuple[int, int], matrix: Tens
     to_pq = code_table(lambda x: pu21.pq_encode(x * render.WHITE_NITS), bits=10)
     to_rec2020 = TO_REC2020 @ matrix.numpy()
     codes = interleaved(size, np.uint16, lambda rows: to_pq(transform(to_rec2020, hdr(rows))))
-    colours = {"primaries": 9, "transfer": 16, "matrix": 9}  # the numbers of Rec.2020 and PQ in ITU-T H.273
+    colours: dict[str, Any] = {"primaries": 9, "transfer": 16, "matrix": 9}  # Rec.2020 and PQ, in ITU-T H.273
     data = imagecodecs.avif_encode(codes, 90, speed=9, bitspersample=10, pixelformat="444", numthreads=1, **colours)
     return b"".join([data, (len(comment) + 8).to_bytes(4), b"free", comment.encode()])  # a box that readers skip
 
@@ -127,7 +128,7 @@ def tiff(linear: np.ndarray, tags: dng_writer.Tags, comment: str) -> bytes:
         interleaved(linear.shape[1:], np.float32, lambda rows: linear[:, rows]),
         photometric="rgb",
         iccprofile=icc_profile(torch.eye(3), linear=True),
-        extratags=[dng_writer.tiff_tag(name, *entry) for name, entry in tags.items() if entry],
+        extratags=[(*dng_writer.tiff_tag(name, *entry), True) for name, entry in tags.items() if entry],
         description=comment,
         software="X2HDR",
         metadata=None,
