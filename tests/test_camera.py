@@ -2,6 +2,7 @@
 
 import io
 import os
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -16,7 +17,7 @@ from torch.testing import assert_close
 import x2hdr
 from x2hdr_assets import ASSETS
 from x2hdr_lib.evaluation import hdr_metrics
-from x2hdr_lib.pictures import brackets, camera, hdr_io, rgb
+from x2hdr_lib.pictures import brackets, camera, files, hdr_io, rgb
 from x2hdr_lib.training import simulate
 from x2hdr_lib.training.simulate import BLACK, CAMERAS, WHITE, Sensor
 
@@ -216,6 +217,28 @@ def test_other_sensors(kind):
     if kind == "no white balance":  # daylight, LibRaw's default, is all that there is to go by
         grey = rgb.from_array(camera.open_header(dng(values, tags)).postprocess(**camera.LINEAR))[:, 400, 600]
     assert_close(capture.plain()[:, 400, 600], grey, atol=3e-3, rtol=0)
+
+
+@pytest.mark.parametrize("scale", [1, 2])
+def test_libraws_own_tables_give_the_same_picture_and_stretch_oblong_pixels(scale):
+    data = dng(counts(grey_with_patch(8)), {"DefaultScale": (5, (scale, 1)), "Orientation": (3, 8)})
+    capture = camera.developed(camera.measure_open(camera.open_header(data)))
+    assert capture.size == camera.develop(data).size == (144 * scale, 96)
+    assert_close(capture.plain()[:, 20, 70], torch.full((3,), 0.18), atol=1e-3, rtol=0)
+    assert (capture.clipped[:, 114 * scale, 24] == 1).all() and not capture.clipped[:, :90].any()
+
+
+def test_a_lock_is_refused_while_held_and_dies_with_its_process():
+    holder = "import filelock; held = filelock.FileLock('run/.lock').acquire(); print(flush=True); input()"
+    with files.lock(Path("run/.lock")), pytest.raises(BlockingIOError), files.lock(Path("run/.lock")):
+        pass
+    with subprocess.Popen([sys.executable, "-c", holder], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
+        other.stdout.readline()
+        with pytest.raises(BlockingIOError, match="run is in use"), files.lock(Path("run/.lock")):
+            pass
+        other.kill()
+    with files.lock(Path("run/.lock")):
+        pass
 
 
 def test_jpeg_xl_and_cut_off_files_name_the_cause():

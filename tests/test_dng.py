@@ -99,6 +99,7 @@ def test_deflate_and_a_linearisation_table_give_the_same_picture():
     tags = LEVELS | {"LinearizationTable": (SHORT, table)}
     for layout in ({}, {"compression": "zlib", "predictor": True, "tile": (32, 32)}):
         data = dng_writer.encode(codes.astype(np.uint16), CAMERAS[0], BALANCE, tags, **layout)
+        camera.open_header(data).close()
         assert torch.equal(camera.develop(data).linear, camera.develop(dng(values)).linear)
 
 
@@ -124,6 +125,7 @@ def test_floats_keep_a_sun_and_a_shadow(kind, white):
     data = dng_writer.encode(
         (light / BALANCE).astype(kind), CAMERAS[0], BALANCE, {"WhiteLevel": (LONG, white)}, **layout
     )
+    camera.open_header(data).close()
     capture = camera.develop(data)
     assert_close(capture.plain(), rgb.from_array(light) / white, rtol=3e-3, atol=0)
     assert not capture.clipped.any()

@@ -128,6 +128,13 @@ def test_pq_and_hlg_have_white_at_203_nits(curve, code, nits):
     assert capture.is_hdr and not capture.clipped.any()
 
 
+def test_a_profile_can_say_pq():
+    profile = imagecodecs.cms_profile("srgb") + b"cicp\0\0\0\0" + bytes([12, 16, 0, 1])
+    capture = read(saved(Image.new("RGB", (8, 8), (0, 148, 0)), "PNG", icc_profile=profile))
+    assert_close(capture.rec709()[:, 0, 0], P3_GREEN, rtol=0.01, atol=0)
+    assert capture.is_hdr
+
+
 @pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
 @pytest.mark.parametrize(("meaning", "alpha"), [("unspecified", 0), ("unassalpha", 0.6), ("assocalpha", 0.6)])
 def test_a_tiffs_fourth_channel(dtype, meaning, alpha):

@@ -110,8 +110,9 @@ def measure_open(libraw: rawpy.RawPy, uncalibrated: bool = False) -> Raw | Captu
     if (matrix := camera_matrix(libraw)) is None:
         return converted(libraw, balance)
     colour, sizes = Colour(balance, daylight, matrix), libraw.sizes
-    if uncalibrated or sizes.pixel_aspect != 1 or libraw.raw_image_visible.shape[:2] != (sizes.height, sizes.width):
-        # LibRaw must stretch oblong pixels, or turn a diagonal mosaic, and demosaics as it does so.
+    is_grid = sizes.pixel_aspect == 1 and libraw.raw_image_visible.shape[:2] == (sizes.height, sizes.width)
+    is_usual = libraw.raw_pattern is None or len(libraw.raw_pattern) in (2, 6)  # none, Bayer's or X-Trans
+    if uncalibrated or not (is_grid and is_usual):  # LibRaw stretches oblong pixels and turns a diagonal mosaic
         pixels = rgb.from_array(libraw.postprocess(user_wb=[*balance, balance[1]], **CAMERA_RGB)).numpy()
         return analyse(pixels * (balance.max() / balance).astype(np.float32)[:, None, None], None, colour)
     return analyse(*sensor_samples(libraw), colour, sizes.flip)

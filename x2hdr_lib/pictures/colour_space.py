@@ -42,7 +42,7 @@ class Space:
     is_hdr: bool = False
 
 
-def declared(info: Mapping[str, Any], cicp: tuple[int, int] | None, is_grey: bool) -> Space:
+def declared(info: Mapping[Any, Any], cicp: tuple[int, int] | None, is_grey: bool) -> Space:
     """From Pillow's `info`, and the (primaries, curve) of CICP, which go before all else."""
     profile = info.get("icc_profile") or b""
     if cicp:

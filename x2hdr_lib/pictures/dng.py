@@ -58,7 +58,7 @@ class Dng:
         tag = self.page.tags.get(name) or self.first.tags.get(name)
         if tag is None:
             return np.ravel(default).astype(float)
-        parts, kind = tifffile.TIFF.DATA_FORMATS[tag.dtype]
+        parts, kind = list(tifffile.TIFF.DATA_FORMATS[tag.dtype])  # such as "2I" for a ratio
         values = np.frombuffer(self.data, self.first.parent.byteorder + kind, tag.count * int(parts), tag.valueoffset)
         return values[::2] / np.where(values[1::2], values[1::2], 1) if parts == "2" else values.astype(float)
 
@@ -146,7 +146,7 @@ class Dng:
         if first and second and first != second and self.has_matrix(2):
             n = np.clip((white[0] - 0.3320) / max(white[1] - 0.1858, 1e-3), -1, 1.2)
             kelvin = np.polyval([-449, 3525, -6823.3, 5520.33], n)  # McCamy's formula
-            share = np.clip((1 / kelvin - 1 / first) / (1 / second - 1 / first), 0, 1)
+            share = float(np.clip((1 / kelvin - 1 / first) / (1 / second - 1 / first), 0, 1))
 
         def blend(name: str) -> np.ndarray:
             one, two = (self.numbers(f"{name}{n}", np.eye(3)).reshape(3, 3) for n in (1, 2))

@@ -31,10 +31,10 @@ def map_polynomials(opcodes: Opcodes, samples: np.ndarray) -> None:
     """Undo, in place, the curves by which a lossy DNG fits each colour into 8 bits."""
     for body in (body for number, body in opcodes if number == MAP_POLYNOMIAL):
         top, left, bottom, right, plane, planes, row_step, column_step, degree = struct.unpack_from(">9I", body)
-        coefficients = np.float32(struct.unpack_from(f">{degree + 1}d", body, 36))
+        constant, *factors = struct.unpack_from(f">{degree + 1}d", body, 36)
         area = samples[plane : plane + planes, top:bottom:row_step, left:right:column_step]
-        area[:] = np.sign(area) * np.polyval(np.append(coefficients[:0:-1], np.float32(0)), np.abs(area))
-        area += coefficients[0]
+        curve = np.polyval(np.array([*reversed(factors), 0], np.float32), np.abs(area))
+        area[:] = constant + np.sign(area) * curve  # noise below black takes the curve's mirror image
         if not np.isfinite(area).all():
             raise ValueError("damaged: its tone curve is impossible")
 
@@ -89,4 +89,4 @@ def vignette(body: bytes, y: Tensor, x: Tensor, size: Sequence[int]) -> Tensor:
     *k, centre_x, centre_y = struct.unpack(">7d", body)
     furthest = (max(centre_y, 1 - centre_y) * size[0]) ** 2 + (max(centre_x, 1 - centre_x) * size[1]) ** 2
     r2 = ((y - centre_y * size[0]) ** 2 + (x - centre_x * size[1]) ** 2) / furthest
-    return 1 + sum(factor * r2 ** (i + 1) for i, factor in enumerate(k))
+    return torch.stack([factor * r2**i for i, factor in enumerate([1, *k])]).sum(0)

@@ -26,10 +26,10 @@ def encode(values: np.ndarray, xyz_to_camera: np.ndarray, balance: Sequence[floa
     }
     if values.ndim == 2:
         entries |= {"CFARepeatPatternDim": (SHORT, [2, 2]), "CFAPattern": (BYTE, RGGB)}
-    extra = [tiff_tag(name, *entry) for name, entry in {**entries, **tags}.items() if entry]
-    kind = "cfa" if values.ndim == 2 else "linear_raw"
+    extra: Any = [tiff_tag(name, *entry) for name, entry in {**entries, **tags}.items() if entry]
+    layout |= {"photometric": "cfa"} if values.ndim == 2 else {"photometric": "linear_raw", "planarconfig": "contig"}
     buffer = io.BytesIO()
-    tifffile.imwrite(buffer, values, photometric=kind, extratags=extra, metadata=None, software="X2HDR", **layout)
+    tifffile.imwrite(buffer, values, extratags=extra, metadata=None, software="X2HDR", **layout)
     return buffer.getvalue()
 
 
