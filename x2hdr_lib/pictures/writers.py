@@ -117,7 +117,8 @@ def avif(hdr: Callable[[slice], np.ndarray], size: tuple[int, int], matrix: Tens
     to_rec2020 = TO_REC2020 @ matrix.numpy()
     codes = interleaved(size, np.uint16, lambda rows: to_pq(transform(to_rec2020, hdr(rows))))
     colours: dict[str, Any] = {"primaries": 9, "transfer": 16, "matrix": 9}  # Rec.2020 and PQ, in ITU-T H.273
-    data = imagecodecs.avif_encode(codes, 90, speed=9, bitspersample=10, pixelformat="444", numthreads=1, **colours)
+    full = imagecodecs.AVIF.PIXEL_FORMAT.YUV444
+    data = imagecodecs.avif_encode(codes, 90, speed=9, bitspersample=10, pixelformat=full, numthreads=1, **colours)
     return b"".join([data, (len(comment) + 8).to_bytes(4), b"free", comment.encode()])  # a box that readers skip
 
 
@@ -127,6 +128,7 @@ def tiff(linear: np.ndarray, tags: dng_writer.Tags, comment: str) -> bytes:
         buffer,
         interleaved(linear.shape[1:], np.float32, lambda rows: linear[:, rows]),
         photometric="rgb",
+        planarconfig="contig",
         iccprofile=icc_profile(torch.eye(3), linear=True),
         extratags=[(*dng_writer.tiff_tag(name, *entry), True) for name, entry in tags.items() if entry],
         description=comment,
