@@ -36,18 +36,20 @@ def compare(name: str, ours: torch.Tensor, theirs: torch.Tensor) -> None:
     print(f"{name}: largest difference {(ours - theirs).abs().max():.1e}, in values up to {theirs.abs().max():.1f}")
 
 
-def eight_bits(ids: torch.Tensor) -> None:
-    """Each lower precision against float32, in T5's output and in nano's pictures."""
+def eight_bits(tokenize: tokenizer.T5Tokenizer) -> None:
+    """Each lower precision against float32, in T5's output for the prompts' own tokens, and in nano's pictures."""
 
     def pictures(**choices: Any) -> list[torch.Tensor]:
         model = x2hdr.load("text", "nano", device="cpu", **choices)
         return [x2hdr.text_to_hdr(model, prompt, seed=seed) for seed, prompt in enumerate(PROMPTS)]
 
-    encoded, exact = load(T5, model_parts.T5)(ids), pictures(dtype="float32")
+    ids = torch.tensor([tokenize(prompt) for prompt in PROMPTS])
+    encoded = load(T5, model_parts.T5)(ids)[ids > 0]
+    exact = pictures(dtype="float32")
     for dtype, bits in (("bfloat16", 16), ("float32", 8), ("bfloat16", 8)):
         encoder = load(T5, model_parts.T5)
         memory.place(encoder, torch.device("cpu"), getattr(torch, dtype), 2**40, bits)
-        error = (encoder(ids) - encoded).norm() / encoded.norm()
+        error = (encoder(ids)[ids > 0] - encoded).norm() / encoded.norm()
         scores = torch.tensor([*map(hdr_metrics.pu21_psnr, pictures(dtype=dtype, bits=bits), exact)])
         print(
             f"{dtype}, --bits {bits}: T5 is off by {error:.1%}; nano {scores.mean():.1f} dB, worst {scores.min():.1f}"
@@ -56,11 +58,10 @@ def eight_bits(ids: torch.Tensor) -> None:
 
 @torch.no_grad()
 def main() -> None:
-    ids = torch.tensor(
-        [tokenizer.T5Tokenizer(checkpoint.Source(T5).file("tokenizer.json"))("PU21, a candle in a café")]
-    )
+    tokenize = tokenizer.T5Tokenizer(checkpoint.Source(T5).file("tokenizer.json"))
+    ids = torch.tensor([tokenize("PU21, a candle in a café")])
     compare("T5 encoder", load(T5, model_parts.T5)(ids), transformers.T5EncoderModel.from_pretrained(T5)(ids)[0])
-    eight_bits(ids)
+    eight_bits(tokenize)
 
     coder, oracle = load(VAE, model_parts.VAE), diffusers.AutoencoderKL.from_pretrained(VAE)
     assert isinstance(coder, sd15_model.VAE)

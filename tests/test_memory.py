@@ -58,15 +58,16 @@ def test_each_block_of_raw_training_keeps_no_more_than_its_inputs_and_its_cache(
 
 def test_eight_bits_halve_the_weights(monkeypatch):
     full, half = (count(monkeypatch, "train", f"--bits {bits}", size=64)[0] for bits in (16, 8))
-    assert half < 0.52 * full
+    assert half < 0.53 * full
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-def test_quantizing_errs_by_half_a_level_of_each_row(dtype):
-    weight = torch.randn(40, 300) * torch.logspace(-2, 2, 40)[:, None]
-    weight[0] = 0
-    levels, scale = memory.quantize(weight, dtype)
-    assert ((levels * scale.float() - weight).abs() <= 0.51 * weight.abs().amax(1, keepdim=True) / 127).all()
+def test_quantizing_errs_by_half_a_level_of_each_group(dtype):
+    groups = torch.randn(40, 2, 128) * torch.logspace(-2, 2, 80).view(2, 40).T[..., None]
+    groups[0] = 0
+    levels, scale = memory.quantize(groups.flatten(1), dtype)
+    restored = memory.Stored(torch.device("cpu"), torch.float32, scale.float())(levels).view_as(groups)
+    assert ((restored - groups).abs() <= 0.51 * groups.abs().amax(2, keepdim=True) / 127).all()
 
 
 def generate(flux, task="text", **choices):

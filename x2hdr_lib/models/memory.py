@@ -4,6 +4,7 @@ First, memory is reserved for the work. Weights that do not fit beside it are of
 is fetched for the moment that its layer needs it, which is exact. Keeping them in 8 bits is lossy, and halves them.
 """
 
+import math
 import sys
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ import sd15_model
 from x2hdr_lib.models import speedups
 from x2hdr_lib.models.devices import GB
 
+GROUP = 128  # weights that share a scale in 8 bits. With one scale for a whole row, an outlier coarsens all of it
 PINNED = 8 * GB  # the most host memory to lock for one network's offloaded weights
 
 
@@ -55,9 +57,10 @@ def reserve(config: Any, work: Workload, dtype: torch.dtype) -> int:
 
 
 def quantize(weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """(out, in) as whole numbers from -127 to 127, and a scale for each row, (out, 1)."""
-    scale = (weight.abs().amax(1, keepdim=True) / 127).to(dtype).clamp(min=2**-24)
-    return (weight / scale).round_().clamp_(-127, 127).to(torch.int8), scale
+    """(out, in) as whole numbers from -127 to 127, and a scale for each group of a row, (out, groups, 1)."""
+    groups = weight.unflatten(1, (-1, math.gcd(weight.shape[1], GROUP)))
+    scale = (groups.abs().amax(2, keepdim=True) / 127).to(dtype).clamp(min=2**-24)
+    return (groups / scale).round_().clamp_(-127, 127).to(torch.int8).flatten(1), scale
 
 
 class Prefetcher:
@@ -106,7 +109,7 @@ class Stored(nn.Module):
         if self.prefetcher:
             weight = self.prefetcher(weight)
         if weight.dtype == torch.int8 and self.scale is not None:
-            return weight.to(self.device) * self.scale
+            return (weight.to(self.device).unflatten(1, (self.scale.shape[1], -1)) * self.scale).flatten(1)
         weight = weight.to(self.device, self.dtype)
         return weight if self.scale is None else weight * self.scale
 
@@ -136,7 +139,7 @@ def place(
 
     def size(layer: nn.Module, weight: Tensor) -> int:
         if bits == 8 and isinstance(layer, nn.Linear):
-            return weight.numel()
+            return weight.numel() + weight.numel() // GROUP * dtype.itemsize
         return 0 if (weight.device.type, weight.dtype) == (device.type, dtype) else weight.numel() * dtype.itemsize
 
     idle = set(idle)
