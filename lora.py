@@ -111,10 +111,3 @@ def adaptable(model: nn.Module) -> dict[str, tuple[int, int]]:
         elif isinstance(layer, nn.Conv2d) and layer.kernel_size == (1, 1):
             sizes[name] = layer.out_channels, layer.in_channels
     return sizes
-
-
-def write(*arguments):  # type: ignore  # until its caller has moved
-    from x2hdr_lib.models import checkpoint, lora_files
-
-    path, model, prefix, layout, header = arguments
-    checkpoint.write(path, lora_files.named(lora_files.branches(model), prefix, layout), header)

@@ -18,8 +18,8 @@ from torch import Tensor
 from tqdm import tqdm
 
 import pu21
+import sd15_model
 import train
-import vae
 import x2hdr
 from x2hdr_lib.evaluation import hdr_metrics, report
 from x2hdr_lib.evaluation.report import Attempt
@@ -55,7 +55,7 @@ def test_views(scenes: Path, size: int, attempt: Attempt, count: int | None = No
     return found
 
 
-def open_vae(args: Namespace, device: torch.device) -> vae.VAE:
+def open_vae(args: Namespace, device: torch.device) -> sd15_model.VAE:
     if args.model == "sd15" and not args.weights and not args.vae:
         return model_parts.VAE._replace(folder="").read(checkpoint.Source(SD_VAE)).to(device, torch.float32)
     backbone = BACKBONES[args.model](args.weights, device, torch.float32)

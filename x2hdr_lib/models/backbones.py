@@ -16,7 +16,6 @@ from torch import Tensor
 import diffusion
 from x2hdr_lib.models import speedups, tokenizer
 from x2hdr_lib.models.model_parts import CLIP, T5, TRANSFORMER, UNET, WORDS, Part
-from x2hdr_lib.models.picture_options import Options
 from x2hdr_lib.models.pretrained import Pretrained
 
 
@@ -83,14 +82,6 @@ class Backbone(Pretrained):
     def bind(self, text: Text, condition: Tensor | None, guidance: float, times: Times) -> diffusion.Denoiser:
         """One pass of the denoiser."""
         raise NotImplementedError
-
-    def loss(self, x0: Tensor, noise: Tensor, u: Tensor, text: Text, condition: Tensor | None) -> Tensor:
-        t = self.objective.training_times(u, x0, condition is not None)
-        return self.objective.loss(self.velocity(text, condition, 1), x0, noise, t)
-
-    def sample(self, noise: Tensor, text: Text, condition: Tensor | None, options: Options) -> Tensor:
-        velocity = self.velocity(text, condition, options.guidance)
-        return self.objective.sample(velocity, noise, options.steps or 30, options.solver)
 
     @property
     def cell(self) -> int:

@@ -127,10 +127,6 @@ def fill(model: Network, tensors: Mapping[str, Tensor], layout: layouts.Layout) 
     return model
 
 
-def export(model: nn.Module, layout: layouts.Layout, dtype: torch.dtype) -> dict[str, Tensor]:
-    return {layouts.rename(name, layout): tensor.to(dtype) for name, tensor in model.state_dict().items()}
-
-
 def write_network(
     path: Path, model: nn.Module, layout: layouts.Layout, dtype: torch.dtype, header: Mapping[str, str]
 ) -> None:

@@ -48,12 +48,6 @@ def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
     return torch.autocast(device.type, dtype, enabled=dtype != torch.float32)
 
 
-def Workload(pixels, training):  # type: ignore  # until its caller has moved
-    from x2hdr_lib.models import memory
-
-    return memory.Workload(pixels, 2, True, 32, True)
-
-
 def room(device: torch.device, reserve: int = 0) -> int:
     """The bytes that one network's weights may take, with `reserve` left free."""
     if device.type == "cuda":

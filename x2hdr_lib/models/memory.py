@@ -184,6 +184,11 @@ def offload_more(networks: list[nn.Module], device: torch.device, dtype: torch.d
     return bool(chosen)
 
 
+def locked(weight: Tensor) -> int:
+    """The bytes that pinning takes: torch rounds up to a power of two."""
+    return 1 << (weight.nbytes - 1).bit_length()
+
+
 def stream(networks: list[nn.Module], weights: list[Tensor], device: torch.device, dtype: torch.dtype) -> None:
     """Have these weights, which are on the host, fetched at each use."""
     if not weights or device.type == "cpu":
@@ -195,9 +200,9 @@ def stream(networks: list[nn.Module], weights: list[Tensor], device: torch.devic
     )
     prefetcher = Prefetcher(device) if device.type == "cuda" else None
     if prefetcher:  # only a copy from pinned memory lets the host go on meanwhile
-        budget = PINNED - sum(weight.nbytes for _, weight in matrices(networks[0]) if weight.is_pinned())
+        budget = PINNED - sum(locked(weight) for _, weight in matrices(networks[0]) if weight.is_pinned())
         for weight in weights:
-            if (budget := budget - weight.nbytes) >= 0:
+            if (budget := budget - locked(weight)) >= 0:
                 weight.data = weight.data.pin_memory()
     wanted = set(weights)
     for layer, weight in (pair for network in networks for pair in matrices(network)):

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 import diffusion
 import pu21
-from layers import sinusoids
+from flux_model import sinusoids
 from x2hdr_lib.models.picture_options import Options
 from x2hdr_lib.pictures import rgb
 from x2hdr_lib.pictures.capture import Capture

@@ -1,1 +1,0 @@
-from flux_model import sinusoids  # noqa

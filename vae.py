@@ -1,1 +1,0 @@
-from sd15_model import VAE, VAEConfig as Config  # noqa
