@@ -24,8 +24,7 @@ def run(args: argparse.Namespace) -> int:
     import x2hdr  # here, since torch takes a second to import and --help should not wait
     from x2hdr_lib.cli.sample_batch import Batch, Job
     from x2hdr_lib.models import devices
-    from x2hdr_lib.pictures import camera, photo
-    from x2hdr_lib.pictures.export import Export
+    from x2hdr_lib.pictures import brackets, camera, photo
 
     # One job for each input and prompt. All that is quick to check is checked before a model opens.
     batch = Batch(args)
@@ -39,12 +38,12 @@ def run(args: argparse.Namespace) -> int:
     def read(paths: list[Path]) -> Any:
         """What the camera measured: linear values, and where they clipped. Text has no source."""
         if args.raw:
-            return camera.read(paths[0])
+            return brackets.measure(paths) if args.bracket else camera.read(paths[0])
         return photo.read(paths[0]) if args.ldr else None
 
     def make(job: Job) -> None:
         result = model.run(job.take_source(), job.prompt, job.options)  # Fig. 3 is `LatentModel.generate` in x2hdr.py
-        batch.write(job, Export(result, args.exposure, args.keep_location))
+        batch.write(job, result)  # the files are encoded in x2hdr_lib/pictures/export.py
 
     # Read, make and write each job that is not done yet. A bad file gets one line, and the others go on.
     return batch.run(read, make, model.choice)

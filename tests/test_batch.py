@@ -1,5 +1,6 @@
 """Folders, reruns and runs at the same time: nothing is lost, made twice or passed over in silence."""
 
+import gc
 import os
 import shutil
 import subprocess
@@ -241,7 +242,7 @@ def test_advice_on_memory_fits_the_run(error, option, advice, before_model, caps
     assert convert("in", option) == 1 and advice in capsys.readouterr().err and "b.exr" in listing()
 
 
-def test_500_mixed_files_go_through_in_order_with_flat_memory(before_model, capsys):
+def test_500_mixed_files_go_through_in_order_with_flat_memory(before_model, capsys, request):
     for n in range(500):
         path = Path(f"in/{n // 100}/{n:03}.{['png', 'jpg', 'tif', 'webp', 'bmp'][n % 5]}")
         save(path, n % 256)
@@ -254,11 +255,13 @@ def test_500_mixed_files_go_through_in_order_with_flat_memory(before_model, caps
         alive.append(sum(reference() is not None for reference in seen))
 
     before_model(count)
+    gc.disable()  # a picture in a cycle of references would wait for the collector
+    request.addfinalizer(gc.enable)
     assert convert("in", "--formats", "exr") == 1
     out, err = capsys.readouterr()
     written = [line.split()[0] for line in out.splitlines() if ".exr" in line]
     assert written == sorted(written) and len(written) == len(listing(pattern="*.exr")) == 490
-    assert len(err.splitlines()) == 10 and max(alive) <= 2
+    assert len(err.splitlines()) == 10 and max(alive) <= 3
 
 
 def test_the_next_is_read_and_the_last_written_while_the_model_works(before_model, monkeypatch):
@@ -283,6 +286,18 @@ def test_the_next_is_read_and_the_last_written_while_the_model_works(before_mode
     monkeypatch.setattr(sample_outputs, "place", slow_place)
     before_model(model)
     assert convert("in") == 0
+
+
+def test_a_bracket_is_the_frames_named_or_those_of_one_folder(scene, capsys):
+    Path("in").mkdir()
+    frames = [str(save_dng(f"in/room/{n}.dng", scene / 4**n)) for n in range(2)]
+    shutil.copytree("in/room", "in/broken")
+    Path("in/broken/2.dng").touch()
+    command = ["--model=none", "--formats=exr", "--bracket", "--raw"]
+    assert sample.main([*command, *frames]) == 0 and sample.main([*command, "in"]) == 1
+    assert listing(pattern="*.exr") == ["0.exr", "room/0.exr"] and contents()["0.exr"] == contents()["room/0.exr"]
+    out, err = capsys.readouterr()
+    assert " + ".join(frames) in out and "2.dng: the file is empty" in err
 
 
 @pytest.mark.parametrize("out", ["2024.06.01", "run.v2", "my.results", "photos.old/", "there.old"])

@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-import tomllib
 from pathlib import Path
 
 import pytest
@@ -38,9 +37,10 @@ def test_the_example_becomes_hdr_offline():
     assert hdr_io.read(Path("out/example.exr")).max() > 8
 
 
-def test_every_module_is_packaged():
-    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["py-modules"]
-    assert listed == sorted(path.stem for path in ROOT.glob("*.py") if path.stem != "evaluate")
+def test_help_does_not_wait_for_torch():
+    command = [sys.executable, "-X", "importtime", ROOT / "sample.py", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert "--strength" in done.stdout and "argparse" in done.stderr and "torch" not in done.stderr
 
 
 def test_one_stem_twice_and_a_missing_file(scene, capfd):

@@ -116,23 +116,31 @@ def quiet_libraries() -> Iterator[None]:
             os.dup2(terminal.fileno(), 2)
 
 
+def set_up_libraries() -> None:
+    """Settings of the whole process, which a command may change and the library may not."""
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # read by torch on Linux as it loads: huge pages for tensors
+    from PIL import Image
+
+    from x2hdr_lib.pictures import files, hdr_io
+
+    Image.MAX_IMAGE_PIXELS = files.MAX_PIXELS  # Pillow's own limit is below a 200-megapixel phone's
+    hdr_io.use_all_cores()
+
+
 def guard(
     run: Callable[[argparse.Namespace], int],
     args: argparse.Namespace,
     memory_advice: str = MEMORY_ADVICE,
     quiet: bool = False,
 ) -> int:
-    """Run a command with the settings of the whole process, and turn a failure or Ctrl-C into a line and a status."""
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # read by torch on Linux: huge pages for large tensors
+    """Run a command, and turn its failure or Ctrl-C into a line and an exit status."""
     with (
         quiet_libraries() if quiet else nullcontext(),
         redirect_stdout(cast(TextIO, Unbreakable(sys.stdout))),
         redirect_stderr(cast(TextIO, Unbreakable(sys.stderr))),
     ):
         try:
-            from x2hdr_lib.pictures import hdr_io  # imports torch, so it follows the line above
-
-            hdr_io.use_all_cores()
+            set_up_libraries()
             return run(args)
         except KeyboardInterrupt:
             print("interrupted", file=sys.stderr)

@@ -25,6 +25,7 @@ from x2hdr_lib.models.loader import Choice
 from x2hdr_lib.models.picture_options import Options
 from x2hdr_lib.pictures import files
 from x2hdr_lib.pictures.export import FORMATS, Export, format_of
+from x2hdr_lib.pictures.result import Result
 
 LARGE = 2**26  # bytes; weights above this are told apart by size and date, since reading them would take too long
 
@@ -60,7 +61,7 @@ def version(choice: Choice) -> list[object]:
     root = Path(x2hdr.__file__).parent
     paths = [root / f"{name}.py" for name in ("pu21", "diffusion", "lora", "flux_model", "sd15_model", "x2hdr")]
     paths += sorted(root.glob("x2hdr_lib/**/*.py"))
-    for item in map(Path, filter(None, (ASSETS, choice.weights, choice.lora, choice.vae))):
+    for item in [ASSETS, *(Path(given) for given in (choice.weights, choice.lora, choice.vae) if given)]:
         paths += [item] if item.is_file() else sorted([*item.rglob("*.safetensors"), *item.rglob("*.json")])
     stats = {path: path.stat() for path in paths}
     return [digest(p.read_bytes()) if s.st_size < LARGE else (s.st_size, s.st_mtime_ns) for p, s in stats.items()]
@@ -78,8 +79,8 @@ class Batch:
         requests = [(prompt, replace(options, **its_own)) for prompt, its_own in lines]
         self.prompts = [prompt for prompt, _ in requests]
         if given := args.raw or args.ldr or []:
-            found = Inputs(given, self.task, self.failures.report).found
-            self.jobs = [Job([path], name, *request) for path, name in found for request in requests]
+            inputs = Inputs(given, self.task, args.bracket, self.failures.report)
+            self.jobs = [Job(paths, name, *request) for paths, name in inputs.usable() for request in requests]
         else:
             self.jobs = [Job([], Path(f"text_{n:03}"), *request) for n, request in enumerate(requests, 1)]
         if self.jobs:
@@ -145,12 +146,13 @@ class Batch:
         self.finish_writing()  # keeps the lines in the order of the jobs
         self.failures.report(job, error, job.memory_advice(error))
 
-    def write(self, job: Job, picture: Export) -> None:
+    def write(self, job: Job, result: Result) -> None:
         self.finish_writing()
-        self.writing.append(self.start(self.write_now, job, picture))
+        self.writing.append(self.start(self.write_now, job, result))
 
-    def write_now(self, job: Job, picture: Export) -> None:
+    def write_now(self, job: Job, result: Result) -> None:
         try:
+            picture = Export(result, self.args.exposure, self.args.keep_location)
             if isinstance(self.out, File):
                 paths = self.out.write(picture)
             else:

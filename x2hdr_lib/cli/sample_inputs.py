@@ -3,6 +3,7 @@
 Nothing is left out in silence. A file that cannot be read gets an error line, and the other kinds are counted.
 """
 
+import os
 import re
 import sys
 from collections import Counter
@@ -39,38 +40,46 @@ def is_result(path: Path) -> bool:
 
 
 class Inputs:
-    def __init__(self, given: list[Path], task: str, report: Callable[[Path, Exception], None]) -> None:
+    def __init__(self, given: list[Path], task: str, bracket: bool, report: Callable[[Path, Exception], None]) -> None:
         self.task = task
         self.report = report
-        self.seen: set[Path] = set()  # a file given twice is read once, and a link to a parent folder is no loop
+        self.seen: set[str] = set()  # a file given twice is read once, and a link to a parent folder is no loop
         self.passed_over: Counter[str] = Counter()
-        self.found: list[tuple[Path, Path]] = []  # each usable file, and its name in the output folder
+        self.groups: dict[Path | None, tuple[list[Path], Path]] = {}  # the files of each result, and its name
         for item in given:
             if not item.is_dir():
-                self.add(item, Path(item.name))
+                self.add(item, Path(item.name), None if bracket else item)
             elif self.is_new(item):
                 paths = list(self.walk(item))
                 if not paths:
                     report(item, ValueError(f"the folder holds no file for --{task}"))
                 for path in paths:
-                    self.add(path, path.relative_to(item))
+                    self.add(path, path.relative_to(item), path.parent if bracket else path)
         if self.passed_over:
             kinds = ", ".join(f"{count} {kind}" for kind, count in self.passed_over.most_common())
             print(f"passed over: {kinds}", file=sys.stderr)
 
     def is_new(self, path: Path) -> bool:
-        real = path.resolve() if path.is_dir() else path.parent.resolve() / path.name
+        real = os.path.realpath(path) if path.is_dir() else os.path.join(os.path.realpath(path.parent), path.name)
         new = real not in self.seen
         self.seen.add(real)
         return new
 
-    def add(self, path: Path, name: Path) -> None:
+    def add(self, path: Path, name: Path, group: Path | None) -> None:
+        if self.is_new(path):
+            self.groups.setdefault(group, ([], name.with_name(name.stem)))[0].append(path)
+
+    def usable(self) -> list[tuple[list[Path], Path]]:
+        """A bracket with one bad frame is left out as a whole."""
+        return [(paths, name) for paths, name in self.groups.values() if sum(map(self.passes, paths)) == len(paths)]
+
+    def passes(self, path: Path) -> bool:
         try:
-            if self.is_new(path):
-                check(path, self.task)
-                self.found.append((path, name.with_name(name.stem)))
+            check(path, self.task)
         except Exception as error:
             self.report(path, error)
+            return False
+        return True
 
     def walk(self, folder: Path) -> Iterator[Path]:
         try:

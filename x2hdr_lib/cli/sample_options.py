@@ -19,6 +19,7 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     add("--prompts", type=Path, metavar="FILE", help="one prompt a line; each may end in options, such as --seed 7")
 
     add = p.add_argument_group("the files").add_argument
+    add("--bracket", action="store_true", help="merge the RAW frames of one scene: those named, or each folder's")
     add("--out", default="out", help="a folder, or one file in the format of its suffix (default: out)")
     add("--formats", metavar="LIST", help="for a folder: any of exr,hdr,tif,dng,jpg,avif,png (default: exr,jpg,png)")
     add("--exposure", type=float, default=0.0, metavar="STOPS", help="brighten or darken the JPEG, AVIF and previews")
@@ -52,6 +53,8 @@ def parse(p: argparse.ArgumentParser, argv: list[str] | None) -> argparse.Namesp
     args = p.parse_args(argv)
     if not (args.raw or args.ldr or args.prompts or args.prompt is not None):
         p.error("give --raw, --ldr, --prompt or --prompts")
+    if args.bracket and not args.raw:
+        p.error("--bracket merges RAW frames: give them with --raw")
     if not abs(args.exposure) <= 20:
         p.error("--exposure must be from -20 to 20 stops")
     return args
