@@ -116,7 +116,9 @@ def test_a_pngs_colour_chunks(chunks, expected):
     assert_close(read(png(GREEN, **chunks)).plain()[:, 0, 0], torch.as_tensor(expected), atol=1e-3, rtol=0)
 
 
-def test_an_unknown_curve_is_refused_by_name():
+def test_an_unknown_or_impossible_colour_space_is_refused_by_name():
+    with pytest.raises(ValueError, match="colour space is impossible"):
+        read(png(GREEN, cHRM=ADOBE_CHRM[:16] + struct.pack(">4I", 64000, 33001, 15000, 6000)))
     with pytest.raises(ValueError, match="curve 9"):
         read(png(GREEN, cICP=bytes([1, 9, 0, 1])))
 

@@ -52,11 +52,7 @@ def developed(measured: Raw | Capture) -> Capture:
     return measured.develop() if isinstance(measured, Raw) else measured
 
 
-def develop_open(libraw: rawpy.RawPy) -> Capture:
-    return developed(measure_open(libraw))
-
-
-read = develop  # as photo.read
+read = develop  # the name that the other readers have
 
 
 def from_linear(linear: Tensor) -> Capture:
