@@ -11,7 +11,6 @@ from importlib import import_module
 from pathlib import Path
 from pkgutil import resolve_name
 
-import numpy as np
 import pytest
 
 import sample
@@ -70,7 +69,7 @@ def test_the_top_level_is_the_paper_and_the_launcher_is_not_installed():
 
 
 def test_the_mathematics_imports_only_torch_and_itself():
-    allowed = {"torch", *MATHEMATICS, *sys.stdlib_module_names}
+    allowed = {"torch", "tqdm", *MATHEMATICS, *sys.stdlib_module_names}
     assert {name: imports(name) - allowed for name in MATHEMATICS if imports(name) - allowed} == {}
 
 
@@ -90,7 +89,7 @@ def test_each_file_opens_with_a_lesson_and_each_command_with_something_to_run():
     assert [name for name, lesson in LESSONS.items() if not lesson] == []
     assert [name for name in TOP_LEVEL if "\n\n" not in LESSONS[name]] == []
     assert [name for name in COMMANDS if f"    python {name}.py" not in LESSONS[name]] == []
-    assert [name for name, lesson in LESSONS.items() if "." in name and "python -c" in lesson] == []
+    assert [name for name, lesson in LESSONS.items() if "python -c" in lesson] == []
 
 
 def test_the_reading_order_names_each_top_level_file_and_each_folder():
@@ -111,13 +110,6 @@ def test_snippets_run_and_the_walkthrough_shows_the_figures_that_it_draws(name):
         console.push(line)
     if name == "docs/walkthrough.md":
         assert [path.name for path in Path("out").iterdir() if f"figures/{path.stem}.jpg" not in PAGES[name]] == []
-
-
-def test_what_a_lesson_gives_to_run_runs():
-    commands = re.findall(r"^    (python -c .*)", "\n".join(LESSONS.values()), re.M)
-    assert commands
-    for command in commands:
-        exec(shlex.split(command, comments=True)[2], {})
 
 
 def test_every_command_in_the_docs_and_lessons_parses(capsys):
@@ -189,7 +181,7 @@ def test_the_table_of_defaults_is_the_codes():
     for row in re.findall(r"^\| `(?:flux|sd15|nano|pixel)`.*", PAGES["docs/training.md"], re.M):
         models, tasks, _, *numbers = row.split("|")[1:-1]
         for key in ((m, t) for m in re.findall(r"[\w-]+", models) for t in re.findall(r"[\w-]+", tasks)):
-            found[key] = [[float(n) for n in re.findall(r"\d[\d.e-]*", cell)] or [0] for cell in numbers]
+            found[key] = [float(cell.split(",")[0].strip() or 0) for cell in numbers]
     columns = ("size", "steps", "batch", "lr", "rank")
     defaults = train_settings.DEFAULTS.items()
-    assert found == {key: [np.ravel(values.get(n, 0)).tolist() for n in columns] for key, values in defaults}
+    assert found == {key: [values.get(n, 0) for n in columns] for key, values in defaults}

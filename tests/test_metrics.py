@@ -129,7 +129,7 @@ def few(scene, monkeypatch):
     small = rgb.resize(scene, (64, 128))
     for folder in ("few", "damaged"):
         hdr_io.write(Path(folder, "good.exr"), small)
-    Path("damaged/bad.exr").write_bytes(Path("few/good.exr").read_bytes()[:900])
+    Path("damaged/bad.exr").write_bytes(Path("few/good.exr").read_bytes()[:9000])
     Path("bad.dng").write_bytes(save_dng("a.dng", small).read_bytes()[:900])
     hdr_io.write_png(Path("a.png"), rgb.to_srgb(small))
     for name, pairs in {
@@ -163,6 +163,7 @@ def test_a_damaged_file_is_one_line_and_the_rest_are_scored(few, capfd, command,
     assert evaluate.main(command.split()) == 1
     out, err = capfd.readouterr()
     (line,) = [line for line in err.splitlines() if "bad." in line or "rror" in line]
+    assert "Warning" not in out + err
     assert line.startswith("error: ") and "bad." in line and means(out, row)
     assert command.startswith("score") or Path("out", f"{command.split()[0]}.png").stat().st_size > 1000
 

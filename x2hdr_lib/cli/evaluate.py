@@ -11,7 +11,7 @@ pictures of your own for a fair score.
 import argparse
 import json
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -91,7 +91,8 @@ class Failures(console.Failures):
     def attempt(self, file: object) -> Iterator[None]:
         """Whatever goes wrong with one file is its one line, and the others go on."""
         try:
-            yield
+            with redirect_stdout(None):  # where OpenEXR prints its own complaint
+                yield
         except Exception as error:
             self.report(file, error)
 

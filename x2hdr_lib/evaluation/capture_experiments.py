@@ -27,6 +27,7 @@ from x2hdr_lib.models.picture_options import Options
 from x2hdr_lib.pictures import camera, hdr_io, photo, rgb
 from x2hdr_lib.pictures.capture import Capture
 from x2hdr_lib.training import hdr_data, simulate
+from x2hdr_lib.training.figures import labelled
 from x2hdr_lib.training.simulate import Sensor
 
 Case = tuple[Path, Path, Tensor]  # the name to report, the camera's file, and the true scene
@@ -110,7 +111,7 @@ def compare(title: str, cases: Iterable[Case], args: Namespace, options: Options
             improvements[name] = capture_psnr(result, truth) - capture_psnr(pictures[baseline], truth)
             for method, picture in (pictures | {"truth": truth}).items() if not figure else []:
                 strip = hdr_io.ev_strip(hdr_metrics.match_exposure(picture, truth), 384)
-                figure.append(report.labelled(strip, f"{title}: {method}"))
+                figure.append(labelled(strip, f"{title}: {method}"))
     if not improvements:
         raise ValueError("there is no picture to test on")
 
@@ -125,22 +126,22 @@ def compare(title: str, cases: Iterable[Case], args: Namespace, options: Options
 
 def captures(args: Namespace, attempt: Attempt) -> Tensor:
     """Table 3, and with a tuned VAE Table 5."""
+    scenes = hdr_data.read_metadata(args.pairs) if args.pairs else hdr_data.catalogue(args.scenes)
 
-    def real() -> Iterator[Case]:
-        for scene in hdr_data.read_metadata(args.pairs):
-            if scene.source:
-                with attempt(scene.path):
-                    yield scene.source, scene.source, scene.read()
-
-    def simulations(kind: str) -> Iterator[Case]:
-        with tempfile.TemporaryDirectory() as folder:
-            for seed, scene in enumerate(hdr_data.catalogue(args.scenes)):
-                with attempt(scene.path):
-                    yield scene.path, *simulated(kind, scene.read(), seed, Path(folder))
+    def cases(kind: str, folder: Path) -> Iterator[Case]:
+        for seed, scene in enumerate(scenes):
+            made: list[Case] = []
+            with attempt(scene.path):
+                if not args.pairs:
+                    made.append((scene.path, *simulated(kind, scene.read(), seed, folder)))
+                elif scene.source:
+                    made.append((scene.source, scene.source, scene.read()))
+            yield from made
 
     options = Options(width=args.width, steps=args.steps, fuse=args.fuse)
-    sets = {"pairs": real()} if args.pairs else {kind: simulations(kind) for kind in args.captures}
-    return report.stacked([compare(title, cases, args, options, attempt) for title, cases in sets.items()])
+    with tempfile.TemporaryDirectory() as folder:
+        kinds = ["pairs"] if args.pairs else args.captures
+        return report.stacked([compare(kind, cases(kind, Path(folder)), args, options, attempt) for kind in kinds])
 
 
 def gradients(args: Namespace, attempt: Attempt) -> Tensor:

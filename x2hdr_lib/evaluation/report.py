@@ -39,12 +39,6 @@ def summary(title: str, scores: Mapping[str, Sequence[Mapping[str, float]]]) -> 
     table([title, *metrics], rows)
 
 
-def labelled(srgb: Tensor, text: str) -> Tensor:
-    image = Image.fromarray(rgb.to_bytes(srgb))
-    ImageDraw.Draw(image).text((3, 2), text, "yellow", stroke_width=1, stroke_fill="black")
-    return rgb.from_array(np.asarray(image))
-
-
 def strips(pictures: Sequence[Tensor]) -> Tensor:
     """The EV strips of these linear pictures in a row, each exposed to put its median at middle grey."""
     return torch.cat([hdr_io.ev_strip(x * rgb.MIDDLE_GREY / x.median()) for x in pictures], dim=2)

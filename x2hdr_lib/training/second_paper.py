@@ -46,20 +46,19 @@ def configuration(settings: Settings) -> ldr_diffusion.Config:
     if settings.weights:
         path = Path(settings.weights)
         config = pixel_files.read(path / "ldr.safetensors" if path.is_dir() else path).config
-        if not isinstance(config, ldr_diffusion.Config):
-            raise ValueError(f"{path} was not trained with --objective ddpm")
-        return replace(config, size=settings.size)
-    return (
-        ldr_diffusion.Config(settings.size) if settings.version == 1 else ldr_diffusion.Config.for_size(settings.size)
-    )
+        if isinstance(config, ldr_diffusion.Config):  # PixelRecipe refuses any other kind
+            return replace(config, size=settings.size)
+    if settings.version == 1:
+        return ldr_diffusion.Config(settings.size)
+    return ldr_diffusion.Config.for_size(settings.size)
 
 
 class SecondPaper(PixelRecipe):
     validation_size = 64
 
     def __init__(self, settings: Settings) -> None:
-        if settings.task != "ldr":
-            raise ValueError("--objective ddpm needs --task ldr")
+        if settings.task != "ldr" or settings.photos:
+            raise ValueError("--objective ddpm needs --task ldr, and takes no --photos")
         weights = loss_weights(settings.losses, settings.loss_weights)
         super().__init__(settings, ldr_diffusion.DDPM(configuration(settings)))
         self.weights = weights
