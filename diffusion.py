@@ -183,4 +183,4 @@ class DDPM:
     def sample(self, denoiser: Denoiser, noise: Tensor, steps: int, solver: str = "euler") -> Tensor:
         """The solver is always DDIM."""
         times = self.sampling_times(noise, steps)
-        return ddim(denoiser, noise, times[:-1], self.alpha_bar[times].tolist())
+        return ddim(denoiser, noise, times[:-1], [float(self.alpha_bar[int(t)]) for t in times])

@@ -77,7 +77,12 @@ class Backbone(Pretrained):
         # One batch holds each picture twice: without its prompt, and with it.
         pairs = (torch.cat([empty.to(x).expand_as(x), x]) for empty, x in zip(self.no_prompt, text, strict=True))
         both = self.bind(Text(*pairs), None if condition is None else condition.repeat(2, 1, 1, 1), scale, times)
-        return lambda z, t: diffusion.guide(*both(z.repeat(2, 1, 1, 1), t.repeat(2)).chunk(2), scale=scale)
+
+        def guided(z: Tensor, t: Tensor) -> Tensor:
+            unconditional, conditional = both(z.repeat(2, 1, 1, 1), t.repeat(2)).chunk(2)
+            return diffusion.guide(unconditional, conditional, scale)
+
+        return guided
 
     def bind(self, text: Text, condition: Tensor | None, guidance: float, times: Times) -> diffusion.Denoiser:
         """One pass of the denoiser."""

@@ -97,14 +97,15 @@ def branches(model: nn.Module) -> dict[str, Update]:
     for name, branch in model.named_modules():
         if isinstance(branch, LoRALinear):
             kernel = getattr(branch.layer, "kernel_size", ())
-            updates[name] = Update(*(x.view(*x.shape, *kernel) for x in (branch.A, branch.B)), branch.scale)
+            A, B = (x.view(*x.shape, *kernel) for x in (branch.A, branch.B))
+            updates[name] = Update(A, B, branch.scale)
     return updates
 
 
 def named(updates: Mapping[str, Update], prefix: str, layout: layouts.Layout) -> dict[str, Tensor]:
     """In PEFT's naming, or in the authors' if the layout is EasyControl's. B takes the scale, so alpha equals r."""
     down, up = ("down", "up") if layout is layouts.EASYCONTROL else ("lora_A", "lora_B")
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for name, update in updates.items():
         stem = prefix + layouts.rename(name, layout)
         tensors |= {f"{stem}.{down}.weight": update.A, f"{stem}.{up}.weight": update.scale * update.B}

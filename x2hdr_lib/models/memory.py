@@ -151,9 +151,9 @@ def place(
                 room -= weight.numel() * dtype.itemsize
 
     sizes = [0 if layer in idle else size(layer, layer.weight) for layer in layers]
-    offloaded = []
+    offloaded: list[Tensor] = []
     for layer, cost, overflows in zip(layers, sizes, spread(sizes, sum(sizes) - room), strict=True):
-        weight = layer.weight
+        weight = layer.weight.data
         scale = getattr(layer, "weight_scale", None)  # from a file in scaled fp8
         stays = layer in idle or (cost > 0 and overflows)
         if scale is not None and not stays and bits != 8:
