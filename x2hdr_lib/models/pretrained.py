@@ -66,7 +66,7 @@ class Pretrained:
 
     @cached_property
     def denoiser(self) -> Any:
-        if self.bits == 8 and self.workload.rank and not self.workload.recompute:
+        if (self.name, self.bits) == ("flux", 8) and self.workload.rank and not self.workload.recompute:
             raise ValueError("--bits 8 needs --recompute: without it, a step keeps every weight in 16 bits as well")
         network = self.load(self.denoiser_part, self.dtype)
         network.recompute = self.workload.recompute
