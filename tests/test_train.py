@@ -41,10 +41,10 @@ def quick_saves(monkeypatch):
         self.recipe.validation_size = 1
         return original(self)
 
-    original, captions = run_folder.Run.validate, latent_recipes.LatentRecipe.preview_captions
+    original, cases = run_folder.Run.validate, latent_recipes.LatentRecipe.preview_cases
     monkeypatch.setattr(run_folder.Run, "validate", validate)
     monkeypatch.setattr(latent_recipes, "PREVIEW_STEPS", 1)
-    monkeypatch.setattr(latent_recipes.LatentRecipe, "preview_captions", lambda self: captions(self)[:1])
+    monkeypatch.setattr(latent_recipes.LatentRecipe, "preview_cases", lambda self: cases(self)[:1])
 
 
 def applies(option, arguments):

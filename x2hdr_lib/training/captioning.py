@@ -49,7 +49,7 @@ def load(name: str, device: str, dtype: torch.dtype) -> Captioner:
 def whole_sentences(text: str) -> str:
     """On one line, and without the last sentence if the limit cut it short."""
     text = " ".join(text.split())
-    return match[0] if (match := re.match(r".*[.!?](?= |$)", text)) else text
+    return match[0] if (match := re.match(r".*\D[.!?](?= |$)", text)) else text
 
 
 def caption(folder: Path, name: str, device: str, dtype: torch.dtype) -> int:

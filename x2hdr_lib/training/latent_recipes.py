@@ -1,5 +1,6 @@
 """Recipes on a backbone: what the LoRA of train.py shares with nano's pretraining, and the VAE's fine-tuning."""
 
+from itertools import cycle
 from pathlib import Path
 
 import numpy as np
@@ -61,17 +62,19 @@ class LatentRecipe(Recipe):
     def text(self, caption: str) -> Text:
         raise NotImplementedError
 
-    def preview_captions(self) -> list[str]:
-        """Those asked for, or else those of the crops that `preview` will draw."""
-        count = 6 if self.settings.model == "nano" else 1
-        scenes = [self.cache.pick(np.random.default_rng(i), held_out=False)[0] for i in range(count)]
-        return [*self.settings.preview_prompts] or [scene.captions[0] if scene.captions else "" for scene in scenes]
+    def preview_cases(self) -> list[tuple[int, str]]:
+        """The seeds of examples from different scenes, each with its scene's caption or else one that was asked for."""
+        seeds = {self.cache.pick(np.random.default_rng(seed), held_out=False)[0]: seed for seed in range(50)}
+        if self.settings.preview_prompts:
+            return list(zip(cycle(seeds.values()), self.settings.preview_prompts))
+        cases = [(seed, scene.captions[0] if scene.captions else "") for scene, seed in seeds.items()]
+        return cases[: 6 if self.settings.model == "nano" else 1]
 
     def preview(self) -> Tensor:
         """The same few prompts and noises each time, one to a row, after their conditions if they have any."""
         backbone, rows = self.backbone, []
-        for i, caption in enumerate(self.preview_captions()):
-            batch = batches.to_device(batches.collate(self, [(i,)]), backbone.device)
+        for seed, caption in self.preview_cases():
+            batch = batches.to_device(batches.collate(self, [(seed,)]), backbone.device)
             velocity = backbone.velocity(Text(*(x[None] for x in self.text(caption))), batch.get("condition"))
             latent = backbone.objective.sample(velocity, batch["noise"], PREVIEW_STEPS)
             row, legend = self.show(backbone.vae.decode(latent)[0].cpu())
