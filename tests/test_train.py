@@ -72,6 +72,7 @@ def steps_done(folder):
         "--task text --model sd15",
         "--task raw --model pixel",
         "--task noise --model pixel",
+        "--task mosaic --model pixel",
         "--task ldr --model pixel",
         "--task ldr --model pixel --objective ddpm --losses multiscale,reconstruction,exposure",
     ],

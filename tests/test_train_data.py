@@ -75,6 +75,12 @@ def test_captions_that_are_not_used_are_named():
     assert all(name in notes for name in ("description", "gone.exr", "metadata.csv", "hal.txt", "used: hall.exr"))
 
 
+def test_a_bad_line_of_metadata_is_named():
+    Path("pairs.jsonl").write_text('{"target": "a.exr"}\n\n{"source": "b.dng"}')
+    with pytest.raises(ValueError, match="line 3 .*target"):
+        hdr_data.catalogue(Path("pairs.jsonl"))
+
+
 def test_a_captions_file_and_text_files_apply_to_listed_pairs_too():
     Path("pairs.jsonl").write_text('{"source": "a.dng", "target": "a.exr"}\n{"source": "b.dng", "target": "b.exr"}')
     Path("more.json").write_text('{"a.exr": "one"}')
@@ -128,7 +134,7 @@ def test_captioning_goes_on_where_it_stopped_and_a_scenes_crops_stay_together(sc
         asked.append(request)
         if len(asked) == 4:
             raise KeyboardInterrupt
-        return f" A picture of {image.width}\npixels in {tokens} tokens. It was cut sh"
+        return f" A picture of {image.width}\npixels in {tokens} tokens. There is: 1. A cut sh"
 
     monkeypatch.setattr(captioning, "load", lambda *_: answer)
     arguments = [*SMALL, f"--data={scenes}", "--size", "32", "64", "--caption", "--out=run"]
@@ -175,9 +181,9 @@ def test_a_real_captioner_sees_the_forest():
     Path("set").mkdir()
     shutil.copy(ASSETS / "starter/forest.exr", "set")
     captioner = os.environ["X2HDR_TEST_CAPTIONER"]
-    assert train.main(["--data=set", "--size=128", "--crops=1", "--caption", "--captioner", captioner, "--out=a"]) == 0
+    assert train.main(["--data=set", "--size=64", "--crops=1", "--caption", "--captioner", captioner, "--out=a"]) == 0
     for short, long in (scene.captions for scene in hdr_data.catalogue(Path("a-crops"))):
-        print(short, long, sep="\n")
+        assert len(short) < len(long)
         assert "tree" in long.lower() or "forest" in long.lower()
 
 

@@ -114,14 +114,18 @@ def read_metadata(path: Path, notes: list[str] | None = None) -> list[Scene]:
         unknown.update(row)
         return Scene(beside(target), tuple(captions), beside(source) if source else None, str(origin))
 
+    scenes, place = [], str(path)
     try:
         if path.suffix.lower() == ".jsonl":
-            rows = [json.loads(line) for line in text.split("\n") if line.strip()]
-        elif isinstance(rows := json.loads(text), dict):
-            rows = [{"target": name, **(x if isinstance(x, dict) else {"caption": x})} for name, x in rows.items()]
-        scenes = [scene(row) for row in rows]
+            for number, line in enumerate(text.split("\n"), 1):
+                place = f"{path}, line {number}"
+                scenes += [scene(json.loads(line))] if line.strip() else []
+        else:
+            if isinstance(rows := json.loads(text), dict):
+                rows = [{"target": name, **(x if isinstance(x, dict) else {"caption": x})} for name, x in rows.items()]
+            scenes = [scene(row) for row in rows]
     except (ValueError, KeyError, AttributeError, TypeError) as error:
-        raise ValueError(f"{path} is not a .json or .jsonl metadata file: {error!r}") from error
+        raise ValueError(f"{place} cannot be read as .json or .jsonl metadata: {error!r}") from error
     if unknown and notes is not None:
         notes.append(f"keys of {path.name} that are not read: {some(sorted(unknown))}")
     return scenes
