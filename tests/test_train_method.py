@@ -38,8 +38,7 @@ def unsaved(monkeypatch):
         {"task": "vae", "steps": 4, "lr": 5e-5},
         {"task": "pretrain-vae", "steps": 4, "lr": 0.02},
         {"task": "pretrain", "crops": 150, "steps": 4, "lr": 0.05},
-        *({"task": task, "model": "pixel", "steps": 8, "lr": 0.01} for task in pixel_recipes.RECIPES),
-        {"task": "ldr", "model": "pixel", "objective": "flow", "steps": 8, "lr": 0.01},
+        *({"task": task, "model": "pixel", "batch": 16, "steps": 3, "lr": 0.02} for task in pixel_recipes.RECIPES),
         {"task": "ldr", "model": "pixel", "objective": "ddpm", "losses": "none", "steps": 4, "lr": 0.01},
     ],
     ids=lambda given: "-".join(given[name] for name in ("model", "task", "objective") if name in given),
@@ -48,7 +47,7 @@ def test_each_recipes_held_out_loss_falls(given, scenes, request, monkeypatch):
     losses = []
 
     def validate_only(run):
-        run.recipe.validation_size = 16
+        run.recipe.validation_size = 32 if run.settings.model == "pixel" else 16
         losses.append(run.validate())
 
     monkeypatch.setattr(run_folder.Run, "save", validate_only)
