@@ -78,7 +78,7 @@ class LoRA(latent_recipes.LatentRecipe):
         scene, mean, std = self.cache.pick(rng, held_out, size)
         x0, *condition = mean + std * gaussian(rng, mean.shape)
         u = torch.tensor([rng.uniform(1e-6, 1 - 1e-6)])
-        (t,) = self.backbone.objective.training_times(u, x0[None], self.conditional)
+        (t,) = self.backbone.objective.training_times(u, x0[None], self.conditional)  # 0 is clean, 1 all noise
         noise = gaussian(rng, x0.shape)
 
         dropped = self.conditional and rng.random() < PROMPT_DROPOUT

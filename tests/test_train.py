@@ -200,6 +200,7 @@ def test_a_folder_is_claimed_by_one_run_and_a_run_that_saved_no_step_blocks_none
     arguments = [*SMALL, f"--data={scenes}", "--steps=1", "--out=run"]
 
     def start_another_and_die(self, *results):
+        patch.undo()
         assert train.main(arguments) == train.main(["--resume", "--out=run"]) == 1
         assert capsys.readouterr().err.count("in use by another run") == 2
         raise KeyboardInterrupt
