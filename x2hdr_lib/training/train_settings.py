@@ -78,7 +78,7 @@ LARGE = {"size": 512, "lr": 1e-4, "crops": 1.5, "recompute": True}
 FLUX_CONDITIONAL = LARGE | {"steps": 22000, "batch": 8, "rank": 128, "weight_decay": 1e-4}
 TUNE_VAE = {"size": 768, "steps": 3800, "batch": 32, "lr": 1e-5}
 DEFAULTS: dict[tuple[str, str], dict[str, Any]] = {  # flux and sd15 are after Sec. D.3, D.4 and D.5
-    ("flux", "text"): LARGE | {"steps": 3000, "batch": 128, "rank": 32, "size": [512, 1024]},
+    ("flux", "text"): LARGE | {"steps": 3000, "batch": 128, "rank": 32, "larger_sizes": (1024,)},
     ("flux", "raw"): FLUX_CONDITIONAL,
     ("flux", "ldr"): FLUX_CONDITIONAL,
     ("flux", "vae"): TUNE_VAE,
@@ -141,7 +141,7 @@ def defaults(model: str, task: str) -> dict[str, Any]:
     if (model, task) not in DEFAULTS:
         tasks = ", ".join(t for m, t in DEFAULTS if m == model)
         raise ValueError(f"model {model} has no task {task}: choose from {tasks}")
-    return {"model": model, "task": task, "data": str(ASSETS / "starter")} | normalised(DEFAULTS[model, task])
+    return {"model": model, "task": task, "data": str(ASSETS / "starter")} | DEFAULTS[model, task]
 
 
 def of_stopped_run(given: dict[str, Any]) -> dict[str, Any]:
