@@ -143,12 +143,13 @@ def place(
         return 0 if (weight.device.type, weight.dtype) == (device.type, dtype) else weight.numel() * dtype.itemsize
 
     idle = set(idle)
+    layer: Any
     layers = [layer for layer, _ in matrices(network)]
     for layer in network.modules():  # biases, norms and LoRAs
-        for key, weight in list(layer.named_parameters(recurse=False)):
-            if key != "weight" or weight.ndim == 1:
-                setattr(layer, key, nn.Parameter(weight.to(device, dtype), requires_grad=False))
-                room -= weight.numel() * dtype.itemsize
+        for key, small in list(layer.named_parameters(recurse=False)):
+            if key != "weight" or small.ndim == 1:
+                setattr(layer, key, nn.Parameter(small.to(device, dtype), requires_grad=False))
+                room -= small.numel() * dtype.itemsize
 
     sizes = [0 if layer in idle else size(layer, layer.weight) for layer in layers]
     offloaded: list[Tensor] = []
