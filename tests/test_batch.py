@@ -242,6 +242,21 @@ def test_advice_on_memory_fits_the_run(error, option, advice, before_model, caps
     assert convert("in", option) == 1 and advice in capsys.readouterr().err and "b.exr" in listing()
 
 
+@pytest.mark.parametrize(("failing", "written"), [("ac", ["b.exr", "d.exr"]), ("abcd", [])])
+def test_a_picture_that_fails_in_the_model_ends_no_batch_but_a_broken_model_does(
+    failing, written, before_model, capsys
+):
+    def fail(source):
+        if source.path.stem in failing:
+            raise ValueError("no good")
+
+    for name in "abcd":
+        save(f"in/{name}.png")
+    before_model(fail)
+    assert convert("in") == 1 and listing(pattern="*.exr") == written
+    assert len(capsys.readouterr().err.splitlines()) == 2
+
+
 def test_500_mixed_files_go_through_in_order_with_flat_memory(before_model, capsys, request):
     for n in range(500):
         path = Path(f"in/{n // 100}/{n:03}.{['png', 'jpg', 'tif', 'webp', 'bmp'][n % 5]}")

@@ -72,6 +72,7 @@ class Batch:
         self.args = args
         self.task = "raw" if args.raw else "ldr" if args.ldr else "text"
         self.failures = console.Failures()
+        self.last_failure = ""
         self.writing: list[Callable[[], None]] = []  # at most one: call it to wait until that result is written
 
         options = Options(**{field.name: getattr(args, field.name) for field in fields(Options)})
@@ -135,11 +136,15 @@ class Batch:
         return not done
 
     def attempt(self, make: Callable[[Job], None], job: Job) -> None:
+        """A failure is that picture's own, unless it is the model's: a file of weights, or the same twice in a row."""
         try:
             make(job)
+            self.last_failure = ""
         except Exception as error:
-            if not console.out_of_memory(error):  # a model that cannot load would fail on every other job too
+            ends_run = len(self.jobs) == 1 or isinstance(error, OSError) or repr(error) == self.last_failure
+            if ends_run and not console.out_of_memory(error):
                 raise
+            self.last_failure = repr(error)
             self.fail(job, error)
 
     def fail(self, job: Job, error: Exception) -> None:

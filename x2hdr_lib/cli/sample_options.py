@@ -33,7 +33,7 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     add("--vae", metavar="FILE", help="a VAE from train.py --task vae")
     add("--device", help="cuda, mps or cpu (default: the best there is)")
     add("--dtype", choices=["float32", "bfloat16", "float16"], help="of large networks (default: bfloat16 if fast)")
-    add("--bits", type=int, choices=[8, 16], default=16, help="8 halves the memory of flux's weights, at a small error")
+    add("--bits", type=int, choices=[8, 16], default=16, help="8 halves the weights' memory, at a small error")
 
     add = p.add_argument_group("the picture").add_argument
     add("--strength", type=float, default=1, help="0 to 2: scales the light that is added, in stops (default: 1)")
