@@ -29,7 +29,7 @@ def pu21_psnr(nits: Tensor, reference_nits: Tensor) -> float:
 
 
 def gfxdisp_pu21(nits: Tensor) -> Tensor:
-    """Mantiuk and Azimi's own curve ("banding_glare"), which Eq. 1 approximates. 100 cd/m2 gives 256."""
+    """Mantiuk and Azimi's own default curve ("banding_glare"), which is not Eq. 1. 100 cd/m2 gives 256."""
     y = nits.double().clamp(pu21.MIN_NITS, pu21.MAX_NITS) ** 0.9062562627
     return 596.3148142 * (((0.353487901 + 0.3734658629 * y) / (1 + 8.277049286e-5 * y)) ** 0.09150303166 - 0.9099517204)
 
