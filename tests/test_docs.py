@@ -158,7 +158,7 @@ def test_every_name_and_file_that_is_mentioned_exists(texts):
     wrong = []
     for place, text in texts.items():
         names = [name for name in re.findall(r"`(\w+\.[\w.]*\w)[`(]", text) if name.split(".")[0] in modules]
-        names = [name for name in names if not re.search(r"\.(py|safetensors|json|html|exr|jpg|png|txt|md)$", name)]
+        names = [name for name in names if not re.search(r"\.(py|safetensors|jsonl?|html|exr|jpg|png|txt|md)$", name)]
         wrong += [(place, name) for name in names if not resolves(name)]
         wrong += [(place, f"{name}.py") for name in re.findall(r"(?<![\w*])(\w+)\.py\b", text) if name not in files]
     assert wrong == []
