@@ -26,7 +26,7 @@ def main() -> None:
         tab = browser.new_page(viewport={"width": 1280, "height": 720}, device_scale_factor=1.25)
         tab.goto(Path(out, "index.html").as_uri())
         tab.get_by_text("Brightest").wait_for()
-        tab.locator("#frame").click(position={"x": 205, "y": 108})  # the wipe then cuts through a lamp
+        tab.locator("#frame").click(position={"x": 205, "y": 127})  # the wipe then cuts through a lamp
         tab.screenshot(path=Path(__file__).parent / "figures/page.jpg", quality=88)
 
 
