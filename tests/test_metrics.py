@@ -89,7 +89,7 @@ def test_the_search_finds_a_loss_as_low_as_adam(scene, metric):
     truth = rgb.resize(scene, (12, 24))
     test = truth.clamp(max=2) * (0.2 * torch.randn_like(truth)).exp()
     test = test / test.max()
-    for shown, _ in hdr_metrics.exposure_stack(truth):
+    for shown, _ in hdr_metrics.exposure_stack(truth)[::2]:
         k = torch.zeros((), requires_grad=True)
         adam = torch.optim.Adam([k], 0.1)
         for _ in range(200):

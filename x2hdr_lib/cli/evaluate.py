@@ -24,8 +24,8 @@ CAPTURES = ("overexposed", "noisy", "clean", "photo")
 SHARED: dict[str, dict[str, Any]] = {  # options that several experiments have
     "--scenes": {"type": Path, "default": ASSETS / "starter", "help": "HDR pictures to test on (default: starter)"},
     "--data": {"type": Path, "default": ASSETS / "starter", "help": "HDR pictures to learn from (default: starter)"},
-    "--width": {"type": int, "help": "as for sample.py"},
-    "--steps": {"type": int, "help": "as for sample.py"},
+    "--width": {"type": console.positive(int), "help": "as for sample.py"},
+    "--steps": {"type": console.positive(int), "help": "as for sample.py"},
 }
 
 
@@ -82,7 +82,7 @@ def parser() -> argparse.ArgumentParser:
     summary = "Table 2 and Fig. 4: samples with and without a text LoRA, beside the data. The default model is nano"
     add = experiment("range", summary, None, "--data", *model, "--width", "--steps")
     add("--count", type=console.positive(int), default=64, help="views of the data (default: %(default)s)")
-    add("--prompts", type=Path, metavar="FILE", help="as for sample.py (default: the captions of those views)")
+    add("--prompts", type=Path, metavar="FILE", help="as for sample.py, all at one size (default: the views' captions)")
     return p
 
 

@@ -63,7 +63,8 @@ def rivals(path: Path, capture: Capture) -> tuple[str, dict[str, Tensor]]:
     if path.suffix.lower() in camera.SUFFIXES:
         with camera.open_header(path) as raw:
             return "LibRaw", libraw(raw)
-    plain, clipped = capture.plain(), capture.clipped > 0.5
+    plain = capture.plain()
+    clipped = capture.clipped > 0.5
     return "constant gain", {f"gain {gain}": plain * torch.where(clipped, gain, 1) for gain in CONSTANT_GAINS}
 
 

@@ -131,11 +131,12 @@ def compare(metric: str, test: Tensor, shown: Tensor, weight: Tensor) -> Tensor:
 
 def q_star(metric: str, linear: Tensor, reference: Tensor) -> float:
     """Sec. 6.1: the mean of a metric over the reference's exposures, each against the best exposure of `linear`."""
-    test, scores = linear / linear.max().clamp(min=1e-30), []
+    test = linear / linear.max().clamp(min=1e-30)
+    values = []
     for shown, weight in exposure_stack(reference):
         matched = display(test, best_exposure(metric, test, shown))
-        scores.append(float(compare(metric, matched, shown, weight)))
-    return sum(scores) / len(scores)
+        values.append(float(compare(metric, matched, shown, weight)))
+    return sum(values) / len(values)
 
 
 def jod(nits: Tensor, reference_nits: Tensor) -> float:

@@ -82,7 +82,7 @@ def round_trip(args: Namespace, attempt: Attempt) -> Tensor:
         ldr = simulate.render_ldr(view, np.random.default_rng(0))
         pairs = {"LDR": (rgb.from_srgb(rgb.from_signed(through_vae(2 * ldr - 1))), rgb.from_srgb(ldr))}
         for name in ("linear", "pq", "pu21"):
-            pairs[name] = x2hdr.from_model(through_vae(x2hdr.to_model(view, name)), name), pu21.scale_to_peak(view)
+            pairs[name] = pu21.from_model(through_vae(pu21.to_model(view, name)), name), pu21.scale_to_peak(view)
         for name, (result, truth) in pairs.items():
             scores[name].append(hdr_metrics.scores(args.metrics, result, truth))
             figure.setdefault(name, labelled(with_error(result, truth), f"{name}: EV -4, 0, +4, and the error"))
@@ -128,7 +128,9 @@ def ranges(
             for i, (prompt, own) in enumerate(tqdm(lines, name, leave=False, disable=None))
         ]
 
-    stops, levels, rows = {}, {}, []
+    stops = {}
+    levels = {}
+    rows = []
     for name, pictures in sets.items():
         stops[name] = torch.tensor([hdr_metrics.dynamic_range(x) for x in pictures])
         nits = rgb.luminance(torch.stack([pu21.scale_to_peak(x) for x in pictures]))

@@ -51,7 +51,8 @@ def stacked(figures: Sequence[Tensor]) -> Tensor:
 
 def histograms(series: Mapping[str, Tensor], low: float, high: float, bins: int, title: str) -> Tensor:
     image = Image.new("RGB", (768, 240), "white")
-    draw, xs = ImageDraw.Draw(image), np.linspace(20, 748, bins + 1)
+    draw = ImageDraw.Draw(image)
+    xs = np.linspace(20, 748, bins + 1)
     shares = [torch.histc(values.clamp(low, high), bins, low, high) / values.numel() for values in series.values()]
     top = max(float(share.max()) for share in shares)
     for i, (name, share) in enumerate(zip(series, shares, strict=True)):

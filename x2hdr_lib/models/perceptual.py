@@ -35,7 +35,8 @@ class Perceptual:
     def features(self, srgb: Tensor, pool: Callable[[Tensor], Tensor]) -> list[Tensor]:
         """(B, 3, H, W) in [0, 1] to the output of each of the five stages."""
         mean, std = srgb.new_tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[:, :, None, None]
-        x, stages = ((srgb - mean) / std).contiguous(memory_format=torch.channels_last), list[Tensor]()
+        x = ((srgb - mean) / std).contiguous(memory_format=torch.channels_last)
+        stages: list[Tensor] = []
         for stage in STAGES:
             x = pool(x) if stages else x
             for n in stage:

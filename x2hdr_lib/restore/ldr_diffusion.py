@@ -139,7 +139,8 @@ class DDPM(nn.Module):
 
     def reconstruct(self, small: Capture, task: str, options: Options) -> Tensor:
         """Dalal Sec. 2.2: a photo at the working size to linear HDR, by DDPM's own sampler."""
-        (height, width), device = small.size, self.unet.conv_in.weight.device
+        height, width = small.size
+        device = self.unet.conv_in.weight.device
         ldr = rgb.to_srgb(small.linear.to(device) / small.white)[None]
         ldr = F.pad(ldr, (0, width % 2, 0, height % 2), mode="replicate")  # the encoder halves its sides
         latent = self.encode(ldr)
@@ -151,7 +152,8 @@ class DDPM(nn.Module):
                 return conditional
             return diffusion.guide(self.predict_noise(z, t, torch.zeros_like(latent)), conditional, scale)
 
-        generator, times = options.generator(task), torch.linspace(1, 0, (options.steps or STEPS) + 1)
+        generator = options.generator(task)
+        times = torch.linspace(1, 0, (options.steps or STEPS) + 1)
         alpha_bars = diffusion.shifted_cosine_schedule(times, self.config.size).tolist()
         noise = torch.randn(ldr.shape, generator=generator).to(device)
         code = diffusion.ddim(guided, noise, times[:-1].tolist(), alpha_bars, generator)
