@@ -69,9 +69,10 @@ def rivals(path: Path, capture: Capture) -> tuple[str, dict[str, Tensor]]:
 
 
 def reconstruct(model: x2hdr.Model, path: Path, options: Options) -> tuple[Capture, Tensor]:
-    """The file as it was read, and the model's result at its size and white balance."""
-    capture = photo.read(path) if model.task == "ldr" else camera.read(path)
-    result = model.run(capture, "", options).linear
+    """The file with no network, and the model's result at its size and white balance."""
+    read, to_hdr = (photo.read, x2hdr.ldr_to_hdr) if model.task == "ldr" else (camera.develop, x2hdr.raw_to_hdr)
+    capture = read(path)
+    result = to_hdr(model, path, **vars(options))
     if isinstance(model, x2hdr.LatentModel) and not options.fuse:  # its own picture has the daylight balance
         result = rgb.transform(capture.matrix, capture.from_daylight(result))
     return capture, rgb.resize(result, capture.size)
