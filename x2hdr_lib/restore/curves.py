@@ -21,6 +21,7 @@ from x2hdr_lib.restore.pixel_model import Config, UNet
 CONFIG = Config(in_channels=8, widths=(32, 48, 64, 96, 128), context=25, out_channels=9, smooth=True, whole_frame=True)
 PIXELS = 128 * 128  # the size at which the network sees a photo
 BAND = 2**17  # pixels worked on at a time, so that they stay in the CPU's cache
+MOST = 6.6  # stops above white, where PU21 ends
 KNEE = 0.35  # linear values below this, which is code 160, stay as they are
 
 
@@ -45,9 +46,12 @@ def stops(h: Tensor, maps: Tensor) -> Tensor:
     """The gain, from (B, 3, H, W) heights and (B, 9, H, W) maps."""
     gentle, steep, same_hue, channel, core = maps.split([1, 1, 1, 3, 3], dim=1)
     cube = h**3
-    deep = cube * blur(clipped(h))  # so steep a curve would turn noise into specks, were it not blurred
-    gain = gentle * cube + steep * cube**3 + same_hue * cube.amax(1, keepdim=True) ** 2
-    return gain + channel * deep + core * deep.amin(1, keepdim=True)  # these two can give a light its colour
+    ninth = cube**3
+    gain = gentle * cube + steep * ninth + same_hue * cube.amax(1, keepdim=True) ** 2
+    # Curves so steep would turn noise into specks, were they not blurred. These two can give a light its colour.
+    near_white = cube * blur(ninth)
+    all_white = ninth.amin(1, keepdim=True) * blur(clipped(h.amin(1, keepdim=True)))
+    return (gain + channel * near_white + core * all_white).clamp(max=MOST)
 
 
 def summarise(linear: Tensor, white: Tensor) -> Tensor:
@@ -69,7 +73,11 @@ class Curves(UNet):
     def maps(self, small_planes: Tensor, summary: Tensor) -> Tensor:
         """(B, 9, h / 2, w / 2), never negative."""
         colour, shares = small_planes.clamp(min=0).sqrt().split([3, 5], dim=1)
-        return F.softplus(2 * self(torch.cat([3 * colour - 1.5, 2 * shares], dim=1), summary) - 1.5)
+        maps = F.softplus(2 * self(torch.cat([3 * colour - 1.5, 2 * shares], dim=1), summary) - 1.5).contiguous()
+        maps = MOST * (maps / MOST).tanh()
+        # Where nothing is bright the maps are arbitrary. Enlarged, that would show as a rim round a sky.
+        bright = F.avg_pool2d(small_planes[:, -1:], 2) ** 2 + 1e-3
+        return blur(maps * bright) / blur(bright)
 
     def predict(self, photo: Capture) -> Tensor:
         """A photo's maps."""
@@ -104,9 +112,9 @@ def fit(photo: Capture, guess: Tensor) -> Tensor:
     """The maps that best explain another model's guess, so that it gets the same clean edges."""
     sample = thinned(photo.linear, 2**20)[None]
     h = height(sample, white_level(thinned(sample, 2**18)))
-    lost = rgb.resize((h**9 + clipped(h))[0] / 2, guess.shape[1:])  # the gain that maps of 1/2 and 1/2 would give
+    lost = rgb.resize((h**9 + h**12)[0] / 2, guess.shape[1:])  # the gain that maps of 1/2 and 1/2 would give
     wanted = (guess / rgb.resize(photo.linear, guess.shape[1:]).clamp(min=1e-4)).clamp(min=1).log2()
-    amount = fill(blur(wanted * lost) / blur(lost**2).clamp(min=0.02), 0.5 * lost).clamp(max=6.6)
+    amount = fill(blur(wanted * lost) / blur(lost**2).clamp(min=0.02), 0.5 * lost).clamp(max=MOST)
     steep = (amount.amin(0, keepdim=True) / 2).clamp(max=1)
     none = torch.zeros_like(steep)
     return torch.cat([none, steep, none, amount - steep, none.expand(3, -1, -1)])

@@ -21,8 +21,8 @@ from x2hdr_lib.training.simulate import gaussian, log_uniform
 font = cache(ImageFont.load_default)
 
 
-def photograph(frame: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
-    """A photo's linear values, and its truth: the photo up to its mid-tones, and above them the light."""
+def photograph(frame: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor, Tensor]:
+    """A photo's linear values; its truth, which is the photo up to its mid-tones and then the light; what was drawn."""
     plain = rng.random() < 0.15  # sRGB's curve and nothing else, as a renderer or a RAW developer may give
     white = 1 if plain else log_uniform(rng, 1.15, 3.6)  # the light that reaches code 255
     sample = frame[:, ::4, ::4]
@@ -41,11 +41,12 @@ def photograph(frame: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor]
     photo = rgb.from_srgb(srgb)
     truth = torch.lerp(photo, light, ((photo.amax(0) - 0.3) / 0.3).clamp(0, 1))
 
-    if rng.random() < 0.17:
+    opacity = torch.zeros_like(photo[:1])
+    if rng.random() < 0.2:
         ink, opacity = artwork(srgb, rng)
         srgb = torch.lerp(srgb, ink, opacity)
         truth = rgb.from_srgb(srgb) if opacity.mean() > 0.3 else torch.lerp(truth, rgb.from_srgb(srgb), opacity.ceil())
-    return rgb.from_srgb(saved(srgb, rng)), truth
+    return rgb.from_srgb(saved(srgb, rng)), truth, opacity
 
 
 def tone_map(light: Tensor, white: float, rng: np.random.Generator) -> Tensor:
@@ -85,7 +86,7 @@ def saved(srgb: Tensor, rng: np.random.Generator) -> Tensor:
 def artwork(srgb: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
     """The colour and opacity of something drawn over a photo: a caption, a page or slide, or a white backdrop."""
     size = srgb.shape[1]
-    kind = rng.choice(["caption", "page", "backdrop"], p=[0.3, 0.3, 0.4])
+    kind = rng.choice(["caption", "page", "backdrop"], p=[0.6, 0.15, 0.25])
     paper = (255 if rng.random() < 0.7 else int(rng.integers(242, 255)),) * 3
     dark_slide = kind == "page" and rng.random() < 0.15
     colour = tuple(rng.integers(0, 200 if rng.random() < 0.3 else 40, 3).tolist())
@@ -98,7 +99,7 @@ def artwork(srgb: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
             fill = (*rng.integers(0, 256, 3).tolist(), 255 * int(rng.random() < 0.5))
             pen.rectangle([*corner, *(corner + rng.uniform(0.03, 0.4, 2) * size)], fill)
     if kind != "backdrop":
-        height = max(3, int(size * log_uniform(rng, 0.015, 0.05 if kind == "page" else 0.14)))
+        height = max(3, int(size * log_uniform(rng, *((0.015, 0.05) if kind == "page" else (0.035, 0.15)))))
         lines = rng.integers(1, 4) if kind == "caption" else rng.integers(2, 2 + size // (2 * height))
         letters = rng.choice(list(string.ascii_letters + " " * 10), (min(lines, 14), min(36, int(1.5 * size / height))))
         text = "\n".join("".join(line[: rng.integers(len(line) // 2, len(line)) + 1]) for line in letters)

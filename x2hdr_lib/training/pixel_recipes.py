@@ -21,7 +21,7 @@ from x2hdr_lib.pictures import camera, hdr_io, photo, rgb
 from x2hdr_lib.pictures.capture import Capture
 from x2hdr_lib.restore import curves, demosaic, denoise, highlights, pixel_files, pixel_model
 from x2hdr_lib.restore.filters import blur
-from x2hdr_lib.training import jpeg_camera, scenery, simulate
+from x2hdr_lib.training import hdr_data, jpeg_camera, scenery, simulate
 from x2hdr_lib.training.recipe import Batch, Recipe
 from x2hdr_lib.training.simulate import gaussian, log_uniform
 from x2hdr_lib.training.train_settings import Settings
@@ -42,8 +42,8 @@ class PixelRecipe(Recipe):
     def __init__(self, settings: Settings, network: Any) -> None:
         super().__init__(settings)
         self.check_size(8)
-        self.scenery = scenery.Scenery(settings.data, settings.photos)
-        self.scenes = self.scenery.scenes
+        self.scenes = hdr_data.Pool(Path(settings.data), 2048 * 1024, settings.version > 1)
+        self.scenery = scenery.Scenery(self.scenes, settings.photos)
         if settings.weights:
             start = Path(settings.weights)
             file = start / f"{settings.task}.safetensors" if start.is_dir() else start
@@ -72,22 +72,24 @@ class Photos(PixelRecipe):
         super().__init__(settings, curves.Curves(curves.CONFIG))
 
     def example(self, rng: np.random.Generator, held_out: bool) -> Batch:
-        linear, truth = jpeg_camera.photograph(self.scenery.frame(2 * self.settings.size, rng, held_out), rng)
-        return {"photo": linear, "truth": truth}
+        linear, truth, drawn = jpeg_camera.photograph(self.scenery.frame(2 * self.settings.size, rng, held_out), rng)
+        return {"photo": linear, "truth": truth, "drawn": drawn}
 
     def stops(self, linear: Tensor) -> Tensor:
         sample = linear[..., ::2, ::2]
         white = curves.white_level(sample)
         height = curves.height(linear, white)
         maps = self.network.maps(F.avg_pool2d(curves.planes(linear, height), 2), curves.summarise(sample, white))
-        return curves.stops(height, F.interpolate(maps.contiguous(), linear.shape[2:], mode="bilinear"))
+        return curves.stops(height, F.interpolate(maps, linear.shape[2:], mode="bilinear"))
 
     def forward(self, batch: Batch) -> Tensor:
         linear = batch["photo"]
         stops = self.stops(linear)
-        error = highlights.encode(linear * stops.clamp(max=6.6).exp2()) - highlights.encode(batch["truth"])
-        losses = error.square().mean((1, 2, 3))
-        return log_mean(losses, floor=1e-4 if self.settings.refine else 3e-4) + roughness(stops, linear)
+        error = highlights.encode(linear * stops.exp2()) - highlights.encode(batch["truth"])
+        losses = with_tints(error, 1.8).square().mean((1, 2, 3))
+        lettering = batch["drawn"] * (linear.amin(1, keepdim=True) > 0.8)  # too few pixels to count in the mean
+        glow = ((stops * lettering).mean((1, 2, 3)) / (lettering.mean((1, 2, 3)) + 1e-3)).mean()
+        return log_mean(losses, floor=1.5e-4 if self.settings.refine else 3e-4) + roughness(stops, linear) + glow / 2
 
     def compare(self, example: Batch) -> list[Tensor]:
         stops = self.stops(example["photo"][None].to(self.settings.device))[0].cpu()
@@ -95,11 +97,29 @@ class Photos(PixelRecipe):
 
 
 def roughness(stops: Tensor, linear: Tensor) -> Tensor:
-    """Neighbours that look alike, just below white, must get like gains: a step between them shows as a speck."""
-    gain = stops[:, 1]
-    level = linear[:, 1]
-    alike = (level.diff().abs() < 0.03) & (level[..., 1:] > 0.8) & (level[..., 1:] < 0.98)
-    return ((gain.diff().abs() - 0.3).clamp(min=0) * alike).sum() / (alike.sum() + 1)
+    """Bright neighbours that look alike must get like gains: a step shows as a speck, and a new tint as a blotch."""
+    total = stops.new_zeros(())
+    for axis in (-2, -1):
+        brighter = linear.narrow(axis, 1, linear.shape[axis] - 1)
+        alike = (linear.diff(dim=axis).abs() < 0.03) & (brighter > 0.8)
+        step = stops.diff(dim=axis)
+        specks = (step.abs() - 0.3).clamp(min=0) * (brighter < 0.98)
+        blotches = (step - step.mean(1, keepdim=True)).abs()
+        total = total + ((specks + blotches + 0.1 * step.abs()) * alike).sum() / (alike.sum() + 1)
+    return total
+
+
+def with_tints(error: Tensor, weight: float) -> Tensor:
+    """What an error has beyond grey is its tint, which the eye minds more."""
+    return torch.lerp(error.mean(1, keepdim=True), error, weight)
+
+
+def as_shown(linear: Tensor, truth: Tensor, matrix: Tensor, noise: Tensor | float = 0.0) -> Tensor:
+    """The error of camera RGB once it is Rec.709 in PU21. A weak channel there is a small difference of large ones."""
+    floor = 0.005 * truth.amax(1, keepdim=True) + noise
+    with torch.autocast(truth.device.type, enabled=False):
+        ours, true = ((matrix @ x.flatten(2)).view_as(x).clamp(min=0) + floor for x in (linear, truth))
+    return highlights.encode(ours) - highlights.encode(true)
 
 
 class Highlights(PixelRecipe):
@@ -114,7 +134,7 @@ class Highlights(PixelRecipe):
         if self.settings.task == "raw":
             capture, truth = overexposed(frame, rng)
         else:
-            linear, truth = jpeg_camera.photograph(frame, rng)
+            linear, truth, _ = jpeg_camera.photograph(frame, rng)
             capture = photo.from_srgb(rgb.to_srgb(linear))
         small = capture.shrunk((size, size))  # clipped first and then shrunk, as a user's picture is
         t = 1.0 if rng.random() < 0.9 else rng.uniform(0.1, 1)  # mostly the first step: the default takes no other
@@ -131,24 +151,17 @@ class Highlights(PixelRecipe):
     def forward(self, batch: Batch) -> Tensor:
         velocity = self.network.velocity(batch["measured"], batch["clipped"], batch["summary"])
         x0, noise, t = highlights.encode(batch["truth"]), batch["noise"], batch["t"]
-        tints = tint_amplifier(batch["matrix"], batch["truth"])
-
-        def as_shown(z: Tensor, t: Tensor) -> Tensor:
-            error = velocity(z, t) - (noise - x0)
-            return noise - x0 + (tints * error[:, None]).sum(2)
-
-        return log_mean(diffusion.flow_loss(as_shown, x0, noise, t), floor=4e-5 if self.settings.refine else 2e-4)
+        z = torch.lerp(x0, noise, diffusion.per_picture(t))
+        v = velocity(z, t)
+        guess = highlights.decode(z - diffusion.per_picture(t) * v)
+        shown = with_tints(as_shown(guess, batch["truth"], batch["matrix"]), 1.2).square().mean((1, 2, 3)) / t**2
+        losses = 0.3 * diffusion.flow_loss(lambda z, t: v, x0, noise, t) + 0.7 * shown
+        return log_mean(losses, floor=6e-5 if self.settings.refine else 2e-4)
 
     def compare(self, example: Batch) -> list[Tensor]:
         capture = Capture(example["measured"], example["clipped"])
         result = self.network.reconstruct(capture, self.settings.task, Options(seed=0))
         return [example["measured"], result, example["truth"]]
-
-
-def tint_amplifier(matrix: Tensor, truth: Tensor) -> Tensor:
-    """(B, 3, 3, H, W): how an error in stops in each camera channel shows in Rec.709, where a wrong tint doubles."""
-    shares = matrix[..., None, None] * truth[:, None]
-    return shares / shares.sum(2).maximum(0.5 * truth).clamp(min=1e-6)[:, :, None]
 
 
 def overexposed(frame: Tensor, rng: np.random.Generator) -> tuple[Capture, Tensor]:
@@ -174,7 +187,7 @@ def fine_detail(source: scenery.Scenery, size: int, rng: np.random.Generator, he
     crop = source.view(size, log_uniform(rng, 0.6, 2.2), 0.6, rng, held_out)
     crop = crop.transpose(1, 2) if rng.random() < 0.4 else crop
     crop = torch.lerp(crop, blur(crop), rng.uniform(-0.8, 1)).clamp(min=0.3 * crop)
-    crop = crop * scenery.light_colour(rng, 0.8 if rng.random() < 0.3 else 0.2)
+    crop = crop * scenery.light_colour(rng, 0.9 if rng.random() < 0.35 else 0.2)
     if rng.random() < 0.1:
         crop = crop + scenery.shapes(size, rng) * scenery.light_colour(rng, 1) * log_uniform(rng, 2, 200)
     if rng.random() < 0.15:  # stars and glints, which a lens spreads over a few pixels
@@ -182,7 +195,7 @@ def fine_detail(source: scenery.Scenery, size: int, rng: np.random.Generator, he
         stars = where * (gaussian(rng, (1, size, size)) + 0.2 * gaussian(rng, (3, size, size))).exp()
         stars = torch.lerp(blur(stars), blur(blur(stars)), rng.random())
         crop = crop ** rng.choice([0, 0.3, 1]) + stars * log_uniform(rng, 1, 100)
-    return crop * log_uniform(rng, 0.001, 0.6)
+    return scenery.resaturated(crop, rng) * log_uniform(rng, 0.002, 0.7)
 
 
 class Mosaic(PixelRecipe):
@@ -215,15 +228,21 @@ class Mosaic(PixelRecipe):
         return {
             "cells": demosaic.compress(cells.clamp(max=1) * sensor.gains[demosaic.COLOURS], toe),
             "shot": told[0],
+            "toe": toe,
             "truth": demosaic.compress(light.clamp(max=1) * sensor.gains, toe),
+            "matrix": sensor.matrix,
         }
 
     def forward(self, batch: Batch) -> Tensor:
         inner = (..., slice(4, -4), slice(4, -4))
-        error = (self.network(batch["cells"], batch["shot"]) - batch["truth"])[inner]
-        error = error + 0.7 * (error - error.mean(1, keepdim=True))  # the camera's matrix will enlarge a wrong tint
+        root, truth = self.network(batch["cells"], batch["shot"])[inner], batch["truth"][inner]
         level = F.interpolate(blur(batch["cells"].mean(1, keepdim=True)).abs(), scale_factor=2)[inner]
-        return log_mean((error.square() / (level + 0.03)).mean((1, 2, 3)), floor=1e-5)  # the eye minds shadows more
+        plain = with_tints(root - truth, 1.5).square() / (
+            level + 0.03
+        )  # nearly unbiased, so that stars keep their light
+        linear = (demosaic.expand(x, batch["toe"]) for x in (root, truth))
+        shown = as_shown(*linear, batch["matrix"], noise=(batch["shot"] * batch["toe"]).sqrt()).square()
+        return log_mean((plain + 1.5 * shown).mean((1, 2, 3)), floor=3e-5)
 
     def compare(self, example: Batch) -> list[Tensor]:
         cells, shot = (example[name][None].to(self.settings.device) for name in ("cells", "shot"))

@@ -21,8 +21,8 @@ from x2hdr_lib.training.simulate import gaussian, log_uniform
 
 
 class Scenery:
-    def __init__(self, scenes: str, photos: str | None) -> None:
-        self.scenes = hdr_data.Pool(Path(scenes), 2048 * 1024)
+    def __init__(self, scenes: hdr_data.Pool, photos: str | None) -> None:
+        self.scenes = scenes
         self.photos = hdr_data.Split[Tensor]()
         for i, path in enumerate(files.find(Path(photos), photo.SUFFIXES) if photos else []):
             self.photos.add(i, [rgb.shrunk(photo.read(path).rec709().clamp(min=0), 2**20)])
@@ -40,18 +40,18 @@ class Scenery:
 
     def frame(self, size: int, rng: np.random.Generator, held_out: bool) -> Tensor:
         """A whole picture as the light reaches the sensor, at no particular exposure."""
-        frame = self.view(size, log_uniform(rng, 110, 560) / size, 0.22, rng, held_out)
+        frame = self.view(size, log_uniform(rng, 120, 560) / size, 0.22, rng, held_out)
         if rng.random() < 0.3:  # patches of sun or of a spotlight
             patches = (log_uniform(rng, 1.5, 12) * (clouds(size, rng, 0.4) - rng.uniform(0, 1.2))).sigmoid()
-            frame = frame * (1 + patches * log_uniform(rng, 1, 20) * light_colour(rng, 0.4))
+            frame = frame * (1 + patches * log_uniform(rng, 1, 40) * light_colour(rng, 0.4))
         if rng.random() < 0.08:  # a window on another scene
             outside = self.view(size, log_uniform(rng, 110, 400) / size, 0.3, rng, held_out)
             frame = torch.lerp(frame, outside * log_uniform(rng, 4, 50) * light_colour(rng, 0.2), panes(size, rng))
         if rng.random() < 0.25:  # mixed light: the lamps have one colour and the shadows another
             bright = (1.5 * (rgb.luminance(frame) + 1e-6).log() + rng.normal(-1, 1)).sigmoid()
             frame = frame * torch.lerp(light_colour(rng, 0.4), light_colour(rng, 0.7), bright)
-        elif rng.random() < 0.3:
-            frame = frame * light_colour(rng, 0.8)
+        elif rng.random() < 0.35:
+            frame = frame * light_colour(rng, 0.9)
         for _ in range(rng.choice(4, p=[0.62, 0.22, 0.1, 0.06])):
             lamps = flames(size, rng) if rng.random() < 0.2 else shapes(size, rng) * light_colour(rng, 1)
             lamps = lamps * log_uniform(rng, 6, 400)
@@ -59,10 +59,16 @@ class Scenery:
             frame = frame * (1 + spill * log_uniform(rng, 0.05, 3)) + lamps + spill * log_uniform(rng, 0.003, 0.2)
 
         grey = rgb.luminance(frame) + 1e-6
-        frame = torch.lerp(grey, frame, log_uniform(rng, 0.75, 1.4)).clamp(min=0) * grey ** rng.normal(0, 0.1)
+        frame = frame * grey ** rng.normal(0.04, 0.13)
         if rng.random() < 0.6:  # the lens scatters some of the light
             frame = torch.lerp(frame, glare(frame.clamp(max=3000), rng.uniform(0.4, 1)), log_uniform(rng, 0.005, 0.15))
-        return frame * random_tint(rng, 0.12)
+        return resaturated(frame * random_tint(rng, 0.06), rng)
+
+
+def resaturated(picture: Tensor, rng: np.random.Generator) -> Tensor:
+    """Strong colours may be pushed to the edge of the gamut, where a channel is 0 and the least error shows."""
+    saturation = 0 if rng.random() < 0.02 else log_uniform(rng, 0.8, 1.45)
+    return torch.lerp(picture.mean(0), picture, saturation).clamp(min=0)
 
 
 def random_crop(picture: Tensor, size: int, scale: float, rng: np.random.Generator) -> Tensor:
@@ -86,13 +92,13 @@ def random_tint(rng: np.random.Generator, stops: float) -> Tensor:
 
 
 def light_colour(rng: np.random.Generator, purity: float) -> Tensor:
-    """Mostly something that glows, from a candle to a blue sky, and else an LED of any hue."""
-    if rng.random() < 0.77:
-        warmth = purity * rng.normal(0.6, 0.8)
-        colour = (torch.tensor([0.9, 0, -1.4]).view(3, 1, 1) * warmth).exp2() * random_tint(rng, 0.1)
+    """Mostly something that glows, from a candle to a blue sky. A pure colour may be an LED's, but seldom a purple."""
+    if purity < 0.7 or rng.random() < 0.75:
+        warmth = purity * rng.normal(0.7, 0.85)
+        colour = (torch.tensor([0.9, 0, -1.5]).view(3, 1, 1) * warmth).exp2() * random_tint(rng, 0.05)
     else:
-        saturation = 1 - log_uniform(rng, 0.01, 0.8) ** purity
-        colour = torch.tensor(colorsys.hsv_to_rgb(rng.random(), saturation, 1)).view(3, 1, 1)
+        hue = rng.choice([0, 0.07, 0.33, 0.53, 0.65, 0.8], p=[0.22, 0.2, 0.1, 0.15, 0.26, 0.07]) + rng.normal(0, 0.025)
+        colour = torch.tensor(colorsys.hsv_to_rgb(hue % 1, 1 - log_uniform(rng, 0.003, 0.3), 1)).float().view(3, 1, 1)
     return colour / colour.mean()
 
 
