@@ -18,7 +18,6 @@ from x2hdr_assets import ASSETS
 from x2hdr_lib.cli import evaluate
 from x2hdr_lib.evaluation import report
 from x2hdr_lib.pictures import hdr_io
-from x2hdr_lib.training.figures import labelled
 
 DOCS = Path(__file__).resolve().parent
 
@@ -28,7 +27,7 @@ def before_and_after() -> None:
     rows = []
     for model, label in {"none": "before: developed plainly", "pixel": "after: python sample.py --raw"}.items():
         sample.main(["--raw", str(ASSETS / "example.dng"), "--model", model, "--out", f"{model}.exr"])
-        rows.append(labelled(hdr_io.ev_strip(hdr_io.read(Path(f"{model}.exr"))[:, 20:320, :540]), label))
+        rows.append(report.labelled(hdr_io.ev_strip(hdr_io.read(Path(f"{model}.exr"))[:, 20:320, :540]), label))
     hdr_io.write_png(Path("out/before_after.png"), report.stacked(rows))
 
 

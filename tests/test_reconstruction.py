@@ -118,7 +118,7 @@ def test_strength_scales_the_stops_that_are_added(task):
     make = x2hdr.raw_to_hdr if task == "raw" else x2hdr.ldr_to_hdr
     none, usual, double = (make(model, path, strength=s) for s in (0, 1, 2))
     core = (slice(None), slice(126, 130), slice(126, 130))
-    assert_close(none[core], torch.ones(3, 4, 4), rtol=0.25, atol=0)
+    assert_close(none[core][1], torch.ones(4, 4), rtol=0.1, atol=0)
     assert usual[core].min() > 3
     assert_close((double / usual)[core], (usual / none)[core], rtol=0.01, atol=0)
     assert_close(none[:, :32], double[:, :32])
@@ -180,7 +180,8 @@ def test_noise_goes_by_the_share_that_is_asked_for(scene, raw_model, mosaic):
     results = [raw_model.run(raw if mosaic else raw.develop(), "", Options(denoise=d)).linear for d in (0, 0.5, 1)]
     noisy, half, clean = (hdr_metrics.capture_psnr(x, truth) for x in results)
     assert noisy + 2 < half < clean - 2
-    assert_close(results[0], raw.develop().rec709())
+    measured = raw.clipped.amax(0) == 0
+    assert_close(results[0][:, measured], raw.develop().rec709()[:, measured])
 
 
 def test_a_clean_picture_is_truer_than_libraws_demosaicking(scene, raw_model):

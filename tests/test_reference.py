@@ -115,7 +115,7 @@ def test_every_public_file_is_converted_or_refused_by_name(data, capfd, flag, fo
     names = {p.name: p.stem for p in (data / folder).glob("*.*") if p.suffix != ".csv"}
     refused = names.keys() & REFUSED.keys()
     assert sample.main([flag, str(data / folder), "--width=256"]) == bool(refused)
-    lines = capfd.readouterr().err.splitlines()
+    lines = [line for line in capfd.readouterr().err.splitlines() if not line.startswith("passed over: ")]
     assert len(lines) == len(refused) and all(any(n in line and REFUSED[n] in line for line in lines) for n in refused)
     results = list(Path("out").glob("*.exr"))
     assert len(results) == len(names) - len(refused)

@@ -68,8 +68,8 @@ def test_files_as_people_save_them(start, newline):
     save("A.txt", "##Short: café", "", "##Long: a café", "at night")
     save("metadata.json", '{"C:\\\\x\\\\b.hdr":', '{"caption": "one", "caption_long": "two"}}')
     assert [s.captions for s in hdr_data.catalogue(Path("set"))] == [("café", "a café at night"), ("one", "two")]
-    pairs = save("pairs.jsonl", '{"source": "in/a.exr", "target": "A.EXR", "caption": ["x", "y"]}', "")
-    assert hdr_data.catalogue(pairs) == [hdr_data.Scene(Path("set/A.EXR"), ("x", "y"), Path("set/in/a.exr"))]
+    pairs = save("pairs.jsonl", '{"source": "in/a.exr", "target": "b.hdr", "caption": ["x", "y"]}', "")
+    assert hdr_data.catalogue(pairs) == [hdr_data.Scene(Path("set/b.hdr"), ("x", "y"), Path("set/in/a.exr"))]
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,6 @@ from x2hdr_lib.models.picture_options import Options
 from x2hdr_lib.pictures import camera, hdr_io, photo, rgb
 from x2hdr_lib.pictures.capture import Capture
 from x2hdr_lib.training import hdr_data, simulate
-from x2hdr_lib.training.figures import labelled
 from x2hdr_lib.training.simulate import Sensor
 
 Case = tuple[Path, Path, Tensor]  # the name to report, the camera's file, and the true scene
@@ -113,7 +112,7 @@ def compare(title: str, cases: Iterable[Case], args: Namespace, options: Options
             improvements[name] = capture_psnr(result, truth) - capture_psnr(pictures[baseline], truth)
             for method, picture in (pictures | {"truth": truth}).items() if not figure else []:
                 strip = hdr_io.ev_strip(hdr_metrics.match_exposure(picture, truth), 384)
-                figure.append(labelled(strip, f"{title}: {method}"))
+                figure.append(report.labelled(strip, f"{title}: {method}"))
     if not improvements:
         raise ValueError("there is no picture to test on")
 

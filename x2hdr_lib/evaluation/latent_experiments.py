@@ -28,7 +28,6 @@ from x2hdr_lib.models.backbones import BACKBONES
 from x2hdr_lib.models.picture_options import Options
 from x2hdr_lib.pictures import hdr_io, rgb
 from x2hdr_lib.training import crops, hdr_data, simulate, train_settings
-from x2hdr_lib.training.figures import labelled
 
 SAMPLES = 64
 SHARES = (np.arange(1000) + 0.5) / 1000  # the quantiles at which two histograms are compared
@@ -85,7 +84,7 @@ def round_trip(args: Namespace, attempt: Attempt) -> Tensor:
             pairs[name] = pu21.from_model(through_vae(pu21.to_model(view, name)), name), pu21.scale_to_peak(view)
         for name, (result, truth) in pairs.items():
             scores[name].append(hdr_metrics.scores(args.metrics, result, truth))
-            figure.setdefault(name, labelled(with_error(result, truth), f"{name}: EV -4, 0, +4, and the error"))
+            figure.setdefault(name, report.labelled(with_error(result, truth), f"{name}: EV -4, 0, +4, and the error"))
     report.summary(f"round trip, {len(scores['LDR'])} views", scores)
     return report.stacked(list(figure.values()))
 
@@ -141,7 +140,7 @@ def ranges(
     report.table([f"{len(lines)} prompts", *columns], rows)
 
     figure = [report.histograms(stops, 0, 20, 20, columns[0]), report.histograms(levels, -8, 12, 40, "log2 cd/m2")]
-    figure += [labelled(report.strips(pictures[:4]), name) for name, pictures in sets.items()]
+    figure += [report.labelled(report.strips(pictures[:4]), name) for name, pictures in sets.items()]
     return report.stacked(figure)
 
 
@@ -162,7 +161,7 @@ def raw_scores(loras: dict[str, str], views: list[Tensor], metrics: list[str]) -
             scores[name].append(hdr_metrics.scores(metrics, picture, view))
     report.summary(f"RAW, {len(views)} views", scores)
     results["truth"] = views
-    return report.stacked([labelled(report.strips(xs[:4]), f"RAW: {name}") for name, xs in results.items()])
+    return report.stacked([report.labelled(report.strips(xs[:4]), f"RAW: {name}") for name, xs in results.items()])
 
 
 def encodings(args: Namespace, attempt: Attempt) -> Tensor:

@@ -13,6 +13,7 @@ from PIL import Image, ImageDraw
 from torch import Tensor
 
 from x2hdr_lib.pictures import hdr_io, rgb
+from x2hdr_lib.training.figures import labelled as labelled
 
 Attempt = Callable[[object], AbstractContextManager]  # `with attempt(file):` reports a failure, and goes on
 INKS = ("black", "red", "green", "blue", "darkorange", "purple")

@@ -17,7 +17,7 @@ from x2hdr_lib.pictures import dng_writer, jpeg, render, rgb
 from x2hdr_lib.pictures.ultra_hdr import OFFSET, GainMap
 
 Renditions = Callable[[slice], tuple[np.ndarray, np.ndarray]]  # from rows to their linear SDR and HDR, (3, rows, W)
-TO_REC2020 = rgb.to_rec709(rgb.REC2020).inverse().numpy()
+TO_REC2020 = np.linalg.solve(rgb.to_xyz(rgb.REC2020), rgb.to_xyz(rgb.REC709)).astype(np.float32)
 TURN = Image.Transpose
 TO_STORED = {  # from upright to how a JPEG with this EXIF orientation holds its pixels
     2: TURN.FLIP_LEFT_RIGHT,

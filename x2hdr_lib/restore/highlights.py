@@ -17,10 +17,11 @@ from x2hdr_lib.models.picture_options import Options
 from x2hdr_lib.pictures import rgb
 from x2hdr_lib.pictures.capture import Capture
 from x2hdr_lib.restore.filters import fill
-from x2hdr_lib.restore.pixel_model import UNet
+from x2hdr_lib.restore.pixel_model import Config, UNet
 
 encode = partial(pu21.to_model, white=pu21.WHITE_NITS)
 decode = partial(pu21.from_model, white=pu21.WHITE_NITS)
+CONFIG = Config(in_channels=15, widths=(32, 64, 96, 128, 128), context=20, out_channels=9, smooth=True)
 PIXELS = 1024 * 512  # the default working size
 WIDER_LOOKS = [(320 * 320, 0.5), (144 * 144, 0.4)]  # their sizes, and how far each is believed
 STOP = 0.125  # what one doubling adds to `encode`, near white
@@ -36,19 +37,38 @@ def summarise(measured: Tensor, clipped: Tensor) -> Tensor:
     return 3 * torch.cat([shares, clipped.mean((1, 2))]).sqrt()
 
 
+def propagate(measured: Tensor, clipped: Tensor) -> Tensor:
+    """(B, 6, H, W): the stops that each channel lacks, judged from either of the other two.
+
+    This is what RAW developers do: the ratio of two channels is carried in from the bright pixels where both were
+    measured. It is exact in a white cloud and wrong in a flame, so the network decides how far to believe it.
+    """
+    stops = (measured.clamp(min=0) + 0.02).log2()
+    ratios = stops - stops.roll(1, 1)  # red over blue, green over red, blue over green
+    both = (1 - 4 * clipped.maximum(clipped.roll(1, 1))).clamp(min=0)
+    weight = 0.5 * both * measured.amax(1, keepdim=True).clamp(0.01, 1) ** 4
+    surplus = ratios - fill(ratios.flatten(0, 1), weight.flatten(0, 1)).view_as(ratios)
+    return torch.cat([-surplus, surplus.roll(-1, 1)], dim=1).clamp(0, 6)
+
+
 class Flow(UNet):
     def velocity(self, measured: Tensor, clipped: Tensor, summary: Tensor) -> diffusion.Denoiser:
         """Bind the condition: (B, 3, H, W) linear values, their clipped shares, and (B, 19) summaries."""
         condition = encode(measured)
         mask = clipped.sqrt()  # a pixel that only partly clipped can still hide much light
+        propagated = propagate(measured, clipped) * mask.repeat(1, 2, 1, 1)
 
         def predict_x0(z: Tensor, t: Tensor) -> Tensor:
             # z - (1 - t) condition = (1 - t) (x0 - condition) + t noise: what clipped, under noise.
             # It is faded out towards t = 1, where it is noise alone.
             signal = diffusion.per_picture(1 - t)
             hint = signal * (z - signal * condition)
-            pictures = torch.cat([4 * condition, 2 * mask, 2 * hint], dim=1)  # each brought to about unit size
-            stops = F.softplus(2 * self(pictures, torch.cat([summary, 1 - t[:, None]], dim=1)))  # never negative
+            pictures = torch.cat([4 * condition, 2 * mask, 2 * hint, propagated], dim=1)  # each of about unit size
+            outputs = self(pictures[:, : self.config.in_channels], torch.cat([summary, 1 - t[:, None]], dim=1))
+            stops = F.softplus(2 * outputs[:, :3])  # never negative
+            if self.config.out_channels > 3:  # networks of version 0.1 know nothing of `propagate`
+                belief = 1.1 * torch.sigmoid(2 * outputs[:, 3:] - 1)
+                stops = stops + (belief * propagated).unflatten(1, (2, 3)).sum(1)
             return condition + mask * stops * STOP
 
         return diffusion.velocity_from_clean(predict_x0)

@@ -70,7 +70,7 @@ class Restorer(Model):
     def run(self, source: Raw | Capture | None, prompt: str, options: Options) -> Result:
         header = self.header(prompt, options)
         if source is None or not options.fuse:  # the paper stops here
-            capture = source and self.condition(source, options)
+            capture = self.condition(source, options) if source else None
             return Result(pu21.authors_scale(self.generate(prompt, capture, options), self.task), header, capture)
         clean = self.clean(source, options)
         linear = clean.rec709() if clean.is_hdr else self.fused(source, clean, prompt, options)
@@ -86,7 +86,7 @@ class Restorer(Model):
         return fuse.match(own.clamp(min=0), clean.shrunk(own.shape[1:]))
 
     def fused(self, source: Raw | Capture, clean: Capture, prompt: str, options: Options) -> Tensor:
-        if not clean.clipped.any():
+        if clean.clipped.amax() == 0:
             return clean.rec709()
         guess = self.guess(source, clean, prompt, options)
         if self.task == "ldr":
@@ -128,7 +128,8 @@ class PixelModel(Restorer):
         small = clean.shrunk(options.size(clean.size, min(highlights.PIXELS, math.prod(clean.size))))
         shading = 1 if small.shading is None else small.shading  # the network knows one clip level for the whole frame
         as_measured = replace(small, linear=small.linear / shading, shading=None)
-        return self.pixel_network(self.task).reconstruct(as_measured, self.task, options) * shading
+        with devices.autocast(self.device, self.choice.dtype if self.task == "raw" else torch.float32):
+            return self.pixel_network(self.task).reconstruct(as_measured, self.task, options) * shading
 
     def fused(self, source: Raw | Capture, clean: Capture, prompt: str, options: Options) -> Tensor:
         if self.task == "ldr" and isinstance(network := self.pixel_network("ldr"), curves.Curves):

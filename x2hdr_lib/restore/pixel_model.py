@@ -31,7 +31,6 @@ class Config:
         return self.patch * 2 ** (len(self.widths) - 1)
 
 
-HIGHLIGHTS = Config(in_channels=9, widths=(32, 64, 96, 128, 128), context=20, smooth=True)  # for highlights.py
 NOISE = Config(in_channels=6, widths=(32, 48, 64))  # for denoise.py
 EMBEDDING = 64  # the width of the vector that scales and shifts the blocks
 

@@ -101,7 +101,8 @@ def artwork(srgb: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
     if kind != "backdrop":
         height = max(3, int(size * log_uniform(rng, *((0.015, 0.05) if kind == "page" else (0.035, 0.15)))))
         lines = rng.integers(1, 4) if kind == "caption" else rng.integers(2, 2 + size // (2 * height))
-        letters = rng.choice(list(string.ascii_letters + " " * 10), (min(lines, 14), min(36, int(1.5 * size / height))))
+        shape = (min(int(lines), 14), min(36, int(1.5 * size / height)))
+        letters = rng.choice(list(string.ascii_letters + " " * 10), shape)
         text = "\n".join("".join(line[: rng.integers(len(line) // 2, len(line)) + 1]) for line in letters)
         place = (size * rng.uniform(0.02, 0.3), size * rng.uniform(0.03, 0.9 if kind == "caption" else 0.3))
         ink = paper if kind == "caption" or dark_slide else colour

@@ -15,7 +15,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import diffusion
-from x2hdr_lib.models import checkpoint
 from x2hdr_lib.models.picture_options import Options
 from x2hdr_lib.pictures import camera, hdr_io, photo, rgb
 from x2hdr_lib.pictures.capture import Capture
@@ -25,6 +24,8 @@ from x2hdr_lib.training import hdr_data, jpeg_camera, scenery, simulate
 from x2hdr_lib.training.recipe import Batch, Recipe
 from x2hdr_lib.training.simulate import gaussian, log_uniform
 from x2hdr_lib.training.train_settings import Settings
+
+FIRST_HIGHLIGHTS = replace(highlights.CONFIG, in_channels=9, out_channels=3, smooth=False)  # to resume runs of 0.1
 
 
 def log_mean(losses: Tensor, floor: float) -> Tensor:
@@ -47,9 +48,11 @@ class PixelRecipe(Recipe):
         if settings.weights:
             start = Path(settings.weights)
             file = start / f"{settings.task}.safetensors" if start.is_dir() else start
-            if type(earlier := pixel_files.read(file)) is not type(network):
+            earlier = pixel_files.read(file)
+            if type(earlier) is not type(network) or earlier.state_dict().keys() != network.state_dict().keys():
                 raise ValueError(f"{file} holds another kind of network: give the --task and --objective that made it")
-            checkpoint.fill(network, earlier.state_dict(), [])
+            for ours, theirs in zip(network.parameters(), earlier.parameters(), strict=True):
+                ours.data.zero_()[tuple(map(slice, theirs.shape))] = theirs  # channels that it lacks start at 0
         self.network = network.to(settings.device, memory_format=torch.channels_last).requires_grad_()
 
     def save(self, folder: Path) -> None:
@@ -126,7 +129,7 @@ class Highlights(PixelRecipe):
     """The model of highlights.py. `--refine` makes small errors count for more."""
 
     def __init__(self, settings: Settings) -> None:
-        super().__init__(settings, highlights.Flow(replace(pixel_model.HIGHLIGHTS, smooth=settings.version > 1)))
+        super().__init__(settings, highlights.Flow(highlights.CONFIG if settings.version > 1 else FIRST_HIGHLIGHTS))
 
     def example(self, rng: np.random.Generator, held_out: bool) -> Batch:
         size = self.settings.size
@@ -240,8 +243,8 @@ class Mosaic(PixelRecipe):
         plain = with_tints(root - truth, 1.5).square() / (
             level + 0.03
         )  # nearly unbiased, so that stars keep their light
-        linear = (demosaic.expand(x, batch["toe"]) for x in (root, truth))
-        shown = as_shown(*linear, batch["matrix"], noise=(batch["shot"] * batch["toe"]).sqrt()).square()
+        ours, true = (demosaic.expand(x, batch["toe"]) for x in (root, truth))
+        shown = as_shown(ours, true, batch["matrix"], noise=(batch["shot"] * batch["toe"]).sqrt()).square()
         return log_mean((plain + 1.5 * shown).mean((1, 2, 3)), floor=3e-5)
 
     def compare(self, example: Batch) -> list[Tensor]:

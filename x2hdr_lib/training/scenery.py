@@ -53,7 +53,10 @@ class Scenery:
         elif rng.random() < 0.35:
             frame = frame * light_colour(rng, 0.9)
         for _ in range(rng.choice(4, p=[0.62, 0.22, 0.1, 0.06])):
-            lamps = flames(size, rng) if rng.random() < 0.2 else shapes(size, rng) * light_colour(rng, 1)
+            # Half of the lamps have the colour of the light that the scene is in.
+            ambient = (frame.clamp(max=3).mean((1, 2), keepdim=True) + 0.1) ** 0.7
+            colour = light_colour(rng, 1) if rng.random() < 0.5 else ambient
+            lamps = flames(size, rng) if rng.random() < 0.2 else shapes(size, rng) * colour / colour.mean()
             lamps = lamps * log_uniform(rng, 6, 400)
             spill = glare(lamps, rng.uniform(0.7, 1.5))  # what they light up near them
             frame = frame * (1 + spill * log_uniform(rng, 0.05, 3)) + lamps + spill * log_uniform(rng, 0.003, 0.2)
