@@ -18,7 +18,7 @@ from x2hdr_lib.pictures.capture import Capture
 from x2hdr_lib.restore.filters import blur, fill
 from x2hdr_lib.restore.pixel_model import Config, UNet
 
-CONFIG = Config(in_channels=8, widths=(32, 48, 64, 96, 128), context=25, out_channels=9, smooth=True, whole_frame=True)
+CONFIG = Config(in_channels=11, widths=(32, 48, 64, 96, 128), context=25, out_channels=8, smooth=True, whole_frame=True)
 PIXELS = 128 * 128  # the size at which the network sees a photo
 BAND = 2**17  # pixels worked on at a time, so that they stay in the CPU's cache
 MOST = 6.6  # stops above white, where PU21 ends
@@ -69,15 +69,33 @@ def planes(linear: Tensor, h: Tensor) -> Tensor:
     return torch.cat([linear, top, top.amin(1, keepdim=True), (h**3).mean(1, keepdim=True)], dim=1)
 
 
+def surrounding_colour(small_planes: Tensor) -> Tensor:
+    """(B, 3, H, W): each channel's stops above the weakest, carried in from bright pixels that did not clip."""
+    linear, top, _ = small_planes.split([3, 3, 2], dim=1)
+    logs = (linear.clamp(min=0) + 0.02).log2()
+    unclipped = (1 - 4 * top.amax(1, keepdim=True)).clamp(min=0)
+    weight = 0.1 * unclipped * linear.amax(1, keepdim=True).clamp(0.01, 1) ** 3
+    colour = fill((logs - logs.mean(1, keepdim=True)).flatten(0, 1), weight.expand_as(logs).flatten(0, 1)).view_as(logs)
+    return colour - colour.amin(1, keepdim=True)
+
+
 class Curves(UNet):
-    def maps(self, small_planes: Tensor, summary: Tensor) -> Tensor:
-        """(B, 9, h / 2, w / 2), never negative."""
-        colour, shares = small_planes.clamp(min=0).sqrt().split([3, 5], dim=1)
-        maps = F.softplus(2 * self(torch.cat([3 * colour - 1.5, 2 * shares], dim=1), summary) - 1.5).contiguous()
+    def maps(self, small_planes: Tensor, summary: Tensor) -> tuple[Tensor, Tensor]:
+        """(B, 9, h / 2, w / 2), never negative; and (B,) logits that the picture is a page or a cut-out on white."""
+        linear, shares = small_planes.clamp(min=0).sqrt().split([3, 5], dim=1)
+        colour = surrounding_colour(small_planes)
+        outputs = self(torch.cat([3 * linear - 1.5, 2 * shares, colour / 2], dim=1), summary).contiguous()
+        amounts, beliefs, page = outputs.split([5, 2, 1], dim=1)
+
+        # The network chooses how much of the surrounding colour a light gets, and so cannot invent another.
+        amounts = F.softplus(2 * amounts - 1.5)
+        tints = 1.5 * torch.sigmoid(2 * beliefs - 2)[:, :, None] * F.avg_pool2d(colour, 2)[:, None]
+        maps = torch.cat([amounts[:, :3], (amounts[:, 3:, None] + tints).flatten(1, 2)], dim=1)
         maps = MOST * (maps / MOST).tanh()
+
         # Where nothing is bright the maps are arbitrary. Enlarged, that would show as a rim round a sky.
         bright = F.avg_pool2d(small_planes[:, -1:], 2) ** 2 + 1e-3
-        return blur(maps * bright) / blur(bright)
+        return blur(maps * bright) / blur(bright), 4 * (page * bright).sum((1, 2, 3)) / bright.sum((1, 2, 3))
 
     def predict(self, photo: Capture) -> Tensor:
         """A photo's maps."""
@@ -89,7 +107,8 @@ class Curves(UNet):
             size[1] += -size[1] % self.config.stride
         small = rgb.resize(planes(sample, height(sample, white))[0], size)[None]
         small = small.repeat(1, 1, 1, 3) if wraps(photo) else small
-        maps = self.maps(small.to(device), summarise(sample, white).to(device))[0].cpu()
+        maps, page = self.maps(small.to(device), summarise(sample, white).to(device))
+        maps = (maps[0] * (2 - 3 * page.sigmoid()).clamp(0, 1)).cpu()  # one verdict for the whole frame, so no blotches
         return maps.chunk(3, dim=2)[1] if wraps(photo) else maps
 
     def reconstruct(self, small: Capture, task: str, options: Options) -> Tensor:

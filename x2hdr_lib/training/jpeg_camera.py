@@ -18,6 +18,7 @@ from x2hdr_lib.restore.filters import blur
 from x2hdr_lib.training import hdr_data, scenery, simulate
 from x2hdr_lib.training.simulate import gaussian, log_uniform
 
+PAGE = 0.15  # a picture with more than this share drawn is a page or a cut-out, and holds no light at all
 font = cache(ImageFont.load_default)
 
 
@@ -45,7 +46,7 @@ def photograph(frame: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor,
     if rng.random() < 0.2:
         ink, opacity = artwork(srgb, rng)
         srgb = torch.lerp(srgb, ink, opacity)
-        truth = rgb.from_srgb(srgb) if opacity.mean() > 0.3 else torch.lerp(truth, rgb.from_srgb(srgb), opacity.ceil())
+        truth = rgb.from_srgb(srgb) if opacity.mean() > PAGE else torch.lerp(truth, rgb.from_srgb(srgb), opacity.ceil())
     return rgb.from_srgb(saved(srgb, rng)), truth, opacity
 
 

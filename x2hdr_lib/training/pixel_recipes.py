@@ -78,25 +78,31 @@ class Photos(PixelRecipe):
         linear, truth, drawn = jpeg_camera.photograph(self.scenery.frame(2 * self.settings.size, rng, held_out), rng)
         return {"photo": linear, "truth": truth, "drawn": drawn}
 
-    def stops(self, linear: Tensor) -> Tensor:
+    def stops(self, linear: Tensor) -> tuple[Tensor, Tensor]:
+        """The gain if this is a photograph, and the logit that it is not."""
         sample = linear[..., ::2, ::2]
         white = curves.white_level(sample)
         height = curves.height(linear, white)
-        maps = self.network.maps(F.avg_pool2d(curves.planes(linear, height), 2), curves.summarise(sample, white))
-        return curves.stops(height, F.interpolate(maps, linear.shape[2:], mode="bilinear"))
+        maps, page = self.network.maps(F.avg_pool2d(curves.planes(linear, height), 2), curves.summarise(sample, white))
+        return curves.stops(height, F.interpolate(maps, linear.shape[2:], mode="bilinear")), page
 
     def forward(self, batch: Batch) -> Tensor:
         linear = batch["photo"]
-        stops = self.stops(linear)
+        stops, page = self.stops(linear)
+        is_page = (batch["drawn"].mean((1, 2, 3)) > jpeg_camera.PAGE).float()
+        stops = stops * diffusion.per_picture(1 - is_page)
+
         error = highlights.encode(linear * stops.exp2()) - highlights.encode(batch["truth"])
         losses = with_tints(error, 1.8).square().mean((1, 2, 3))
-        lettering = batch["drawn"] * (linear.amin(1, keepdim=True) > 0.8)  # too few pixels to count in the mean
+        fidelity = log_mean(losses, floor=1.5e-4 if self.settings.refine else 3e-4)
+        # A caption has too few pixels to count in that mean.
+        lettering = batch["drawn"] * (linear.amin(1, keepdim=True) > 0.8)
         glow = ((stops * lettering).mean((1, 2, 3)) / (lettering.mean((1, 2, 3)) + 1e-3)).mean()
-        return log_mean(losses, floor=1.5e-4 if self.settings.refine else 3e-4) + roughness(stops, linear) + glow / 2
+        return fidelity + roughness(stops, linear) + glow / 2 + F.binary_cross_entropy_with_logits(page, is_page) / 2
 
     def compare(self, example: Batch) -> list[Tensor]:
-        stops = self.stops(example["photo"][None].to(self.settings.device))[0].cpu()
-        return [example["photo"], example["photo"] * stops.exp2(), example["truth"]]
+        picture = photo.from_srgb(rgb.to_srgb(example["photo"]))
+        return [example["photo"], self.network.reconstruct(picture, "ldr", Options()), example["truth"]]
 
 
 def roughness(stops: Tensor, linear: Tensor) -> Tensor:
@@ -240,9 +246,8 @@ class Mosaic(PixelRecipe):
         inner = (..., slice(4, -4), slice(4, -4))
         root, truth = self.network(batch["cells"], batch["shot"])[inner], batch["truth"][inner]
         level = F.interpolate(blur(batch["cells"].mean(1, keepdim=True)).abs(), scale_factor=2)[inner]
-        plain = with_tints(root - truth, 1.5).square() / (
-            level + 0.03
-        )  # nearly unbiased, so that stars keep their light
+        # This error is nearly unbiased, so that stars keep their light.
+        plain = with_tints(root - truth, 1.5).square() / (level + 0.03)
         ours, true = (demosaic.expand(x, batch["toe"]) for x in (root, truth))
         shown = as_shown(ours, true, batch["matrix"], noise=(batch["shot"] * batch["toe"]).sqrt()).square()
         return log_mean((plain + 1.5 * shown).mean((1, 2, 3)), floor=3e-5)

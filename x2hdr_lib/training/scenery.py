@@ -43,7 +43,8 @@ class Scenery:
         frame = self.view(size, log_uniform(rng, 120, 560) / size, 0.22, rng, held_out)
         if rng.random() < 0.3:  # patches of sun or of a spotlight
             patches = (log_uniform(rng, 1.5, 12) * (clouds(size, rng, 0.4) - rng.uniform(0, 1.2))).sigmoid()
-            frame = frame * (1 + patches * log_uniform(rng, 1, 40) * light_colour(rng, 0.4))
+            light = log_uniform(rng, 1, 40) * light_colour(rng, 0.4)
+            frame = frame * (1 + patches * (light if rng.random() < 0.7 else log_uniform(rng, 3, 150) * led(rng)))
         if rng.random() < 0.08:  # a window on another scene
             outside = self.view(size, log_uniform(rng, 110, 400) / size, 0.3, rng, held_out)
             frame = torch.lerp(frame, outside * log_uniform(rng, 4, 50) * light_colour(rng, 0.2), panes(size, rng))
@@ -95,13 +96,18 @@ def random_tint(rng: np.random.Generator, stops: float) -> Tensor:
 
 
 def light_colour(rng: np.random.Generator, purity: float) -> Tensor:
-    """Mostly something that glows, from a candle to a blue sky. A pure colour may be an LED's, but seldom a purple."""
-    if purity < 0.7 or rng.random() < 0.75:
-        warmth = purity * rng.normal(0.7, 0.85)
-        colour = (torch.tensor([0.9, 0, -1.5]).view(3, 1, 1) * warmth).exp2() * random_tint(rng, 0.05)
-    else:
-        hue = rng.choice([0, 0.07, 0.33, 0.53, 0.65, 0.8], p=[0.22, 0.2, 0.1, 0.15, 0.26, 0.07]) + rng.normal(0, 0.025)
-        colour = torch.tensor(colorsys.hsv_to_rgb(hue % 1, 1 - log_uniform(rng, 0.003, 0.3), 1)).float().view(3, 1, 1)
+    """Mostly something that glows, from a candle to a blue sky. A pure colour may be an LED's."""
+    if purity >= 0.7 and rng.random() < 0.28:
+        return led(rng)
+    warmth = purity * rng.normal(0.7, 0.85)
+    colour = (torch.tensor([0.9, 0, -1.5]).view(3, 1, 1) * warmth).exp2() * random_tint(rng, 0.05)
+    return colour / colour.mean()
+
+
+def led(rng: np.random.Generator) -> Tensor:
+    """A colour near the edge of the gamut, and seldom a purple."""
+    hue = rng.choice([0, 0.07, 0.33, 0.53, 0.65, 0.8], p=[0.2, 0.2, 0.1, 0.15, 0.28, 0.07]) + rng.normal(0, 0.025)
+    colour = torch.tensor(colorsys.hsv_to_rgb(hue % 1, 1 - log_uniform(rng, 0.001, 0.2), 1)).float().view(3, 1, 1)
     return colour / colour.mean()
 
 
