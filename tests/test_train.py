@@ -28,6 +28,7 @@ from torch.utils.data import default_collate
 import sample
 import train
 import x2hdr
+from x2hdr_assets import ASSETS
 from x2hdr_lib.models import checkpoint, layouts
 from x2hdr_lib.models.backbones import Text
 from x2hdr_lib.training import batches, latent_recipes, run_folder, train_settings
@@ -139,6 +140,23 @@ def test_a_run_stored_in_format_1_opens_whole_and_goes_on(scenes, name, result, 
     assert result == "vae" or x2hdr.load("text" if "text" in name else "raw", lora=stored).name == "nano"
     assert train.main(["--resume", "--out=run", "--steps=3"]) == 0
     assert checkpoint.read(Path("run", train_settings.STATE))[0]["log"][2, 0] == pytest.approx(third_loss, rel=0.01)
+
+
+@pytest.mark.parametrize(("run", "task"), [("raw", "raw"), ("ldr", "ldr"), ("noise", "noise"), ("ddpm", "ldr")])
+def test_a_pixel_run_stored_in_format_1_opens_whole_and_goes_on(scenes, run, task, monkeypatch):
+    """The release wrote these runs. Their large tensors were then filled with a pattern, so that they pack small."""
+    shutil.unpack_archive(Path(__file__).parent / "stored/format-1-pixel.zip", "stored")
+    shutil.copytree(Path("stored", run), run)
+    shutil.copytree(scenes, "scenes")
+    monkeypatch.setattr("x2hdr_lib.training.run_folder.Run.validate", lambda self: 0.0)
+    source = ["--ldr", str(ASSETS / "example.jpg")] if task == "ldr" else ["--raw", str(ASSETS / "example.dng")]
+    assert sample.main([*source, f"--weights={run}", "--width=32", "--steps=1", "--out=a.exr"]) == 0
+    Path(run, f"{task}.safetensors").unlink()
+    assert train.main(["--resume", f"--out={run}"]) == 0
+    for file in (f"{task}.safetensors", train_settings.STATE):
+        ours, theirs = (checkpoint.read(Path(folder, run, file))[0] for folder in (".", "stored"))
+        assert_close(ours | {"log": 0}, theirs | {"log": 0}, rtol=0, atol=0)
+    assert train.main(["--resume", f"--out={run}", "--steps=3"]) == 0 and steps_done(run) == 3
 
 
 def test_a_killed_run_resumes_exactly(scenes):
