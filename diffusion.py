@@ -34,7 +34,7 @@ def steps_between(levels: list[float]) -> Iterable[tuple[float, float]]:
     return tqdm(pairwise(levels), total=len(levels) - 1, unit="step", leave=False, disable=None, delay=0.5)
 
 
-# Flow matching: FLUX, nano and the shipped pixel models
+# Flow matching: FLUX, nano and the pixel model for RAW highlights
 
 
 def flow_loss(velocity: Denoiser, x0: Tensor, noise: Tensor, t: Tensor) -> Tensor:

@@ -32,17 +32,18 @@ def run(args: argparse.Namespace) -> int:
         return 1
     model = x2hdr.load(batch.task, **sample_options.model_choices(args))
     model.upcoming = batch.prompts  # encoded together, in one load of the text encoders
+    model.full_prompt("".join(batch.prompts))  # a model that reads no prompt refuses now, and not for each file
     devices.set_tf32(model.choice.dtype)
     print(model)
 
     def read(paths: list[Path]) -> Any:
         """What the camera measured: linear values, and where they clipped. Text has no source."""
         if args.raw:
-            return brackets.measure(paths) if args.bracket else camera.read(paths[0])
+            return brackets.measure(paths) if args.bracket else camera.develop(paths[0])
         return photo.read(paths[0]) if args.ldr else None
 
     def make(job: Job) -> None:
-        result = model.run(job.take_source(), job.prompt, job.options)  # Fig. 3 is `LatentModel.generate` in x2hdr.py
+        result = model.run(job.take_source(), job.prompt, job.options)  # the paper's is x2hdr.LatentModel.run
         batch.write(job, result)  # the files are encoded in x2hdr_lib/pictures/export.py
 
     # Read, make and write each job that is not done yet. A bad file gets one line, and the others go on.

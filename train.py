@@ -41,7 +41,7 @@ class LoRA(latent_recipes.LatentRecipe):
     keeps_saves = True
 
     def __init__(self, settings: Settings) -> None:
-        super().__init__(settings)
+        super().__init__(settings)  # opens the backbone (text encoders, VAE, denoiser), and a cache of the data's crops
         backbone = self.backbone
         self.conditional = settings.task != "text"  # the denoiser is also given a RAW or a photo
         start = backbone.start_from(Path(settings.lora), settings.task) if settings.lora else {}
@@ -90,7 +90,7 @@ class LoRA(latent_recipes.LatentRecipe):
     def forward(self, batch: Batch) -> Tensor:
         """The loss: at z = (1 - t) x0 + t noise, the velocity should be noise - x0. See `diffusion.flow_loss`."""
         text = Text(batch["tokens"], batch["pooled"])
-        velocity = self.backbone.velocity(text, batch.get("condition"), guidance=1)  # a function of z and t
+        velocity = self.backbone.velocity(text, batch.get("condition"), guidance=1)  # flux_model.Flux.forward(z, t)
         return self.backbone.objective.loss(velocity, batch["x0"], batch["noise"], batch["t"]).mean()
 
     def save(self, folder: Path) -> None:
@@ -107,11 +107,11 @@ def train(settings: Settings, resume: bool = False) -> run_folder.Run:
         run = run_folder.Run(recipe, optimisers, data, resume)
 
         for passes in run.steps():
-            # A large batch is split among passes and processes, and their gradients add up.
+            # A batch is many `recipe.example`s, stacked. A large one is split into passes, whose gradients add up.
             step_loss = torch.zeros((), device=device)
             for batch, share in passes:
                 with devices.autocast(device, dtype):
-                    loss = share * recipe(batch)
+                    loss = share * recipe(batch)  # for the paper, LoRA.forward above
                 loss.backward()
                 step_loss += loss.detach()
             batches.sum_gradients(weights)

@@ -30,6 +30,8 @@ from x2hdr_lib.models.pretrained import offloading
 from x2hdr_lib.pictures import camera, photo, rgb
 from x2hdr_lib.pictures.capture import Capture
 from x2hdr_lib.pictures.export import save
+from x2hdr_lib.pictures.raw import Raw
+from x2hdr_lib.pictures.result import Result
 from x2hdr_lib.restore.model import Model, PixelModel, Restorer
 
 __all__ = ["authors_scale", "from_model", "ldr_to_hdr", "load", "raw_to_hdr", "save", "text_to_hdr", "to_model"]
@@ -41,6 +43,14 @@ class LatentModel(Restorer):
     def __init__(self, choice: loader.Choice) -> None:
         super().__init__(choice)
         self.backbone = loader.open_backbone(choice)
+
+    def run(self, source: Raw | Capture | None, prompt: str, options: Options) -> Result:
+        """What sample.py and the API call. The paper's result is the generated picture, scaled as its authors do."""
+        if source and options.fuse:
+            return super().run(source, prompt, options)  # beyond the paper: `generate` supplies only what clipped
+        capture = camera.developed(source) if source else None
+        nits = self.generate(prompt, capture, options)
+        return Result(authors_scale(nits, self.task), self.header(prompt, options), capture)
 
     @offloading
     @torch.no_grad()
@@ -63,6 +73,7 @@ class LatentModel(Restorer):
             condition = mean + std * torch.randn(mean.shape, generator=generator).to(self.device)
 
         # Denoise: the only step that the LoRA changes. The objective is diffusion.FlowMatching, or DDPM for SD-1.5.
+        # velocity(z, t) is flux_model.Flux.forward (or SD-1.5's U-Net), with the prompt and the condition filled in.
         steps = options.steps or 30
         backbone.workload = Workload(rows * columns, conditional=capture is not None)
         velocity = backbone.velocity(text, condition, options.guidance, backbone.objective.sampling_times(noise, steps))
@@ -100,7 +111,7 @@ def text_to_hdr(model: Model, prompt: str, **options: Any) -> Tensor:
 def raw_to_hdr(model: Model, path: str | Path, prompt: str = "", **options: Any) -> Tensor:
     """Sec. 5: one RAW file to HDR."""
     model.choice.require("raw")
-    return model.run(camera.read(Path(path)), prompt, Options(**options)).linear
+    return model.run(camera.develop(Path(path)), prompt, Options(**options)).linear
 
 
 def ldr_to_hdr(model: Model, path: str | Path, prompt: str = "", **options: Any) -> Tensor:

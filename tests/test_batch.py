@@ -22,7 +22,7 @@ import x2hdr
 from x2hdr_assets import ASSETS
 from x2hdr_lib.cli import sample_outputs
 from x2hdr_lib.models import prompts
-from x2hdr_lib.pictures import export, files, hdr_io, page, photo
+from x2hdr_lib.pictures import export, files, hdr_io, page, photo, xmp
 from x2hdr_lib.pictures.result import Result
 from x2hdr_lib.restore.model import Model
 
@@ -77,7 +77,8 @@ def test_subfolders_are_mirrored_and_the_rest_is_counted_in_one_line(capsys):
     Path("in/trip/loop").symlink_to(Path("in").resolve())
     assert convert("in", "in/a.png", "in/trip", "--formats", "exr") == 0
     assert listing() == ["a.exr", "index.html", "trip/a.exr", "trip/day.1/b.c.exr"]
-    assert capsys.readouterr().err == "passed over: 2 .xmp, 1 hidden, 1 .cr2 (for --raw), 1 .mov, 1 without a suffix\n"
+    kinds = "2 .xmp (read only as sidecars), 1 hidden, 1 .cr2 (for --raw), 1 .mov, 1 without a suffix"
+    assert capsys.readouterr().err == f"passed over: {kinds}\n"
 
 
 @pytest.mark.parametrize("out", ["in", "in/results"])
@@ -113,6 +114,22 @@ def test_a_rerun_runs_the_model_only_for_what_changed(ran):
     assert convert("moved/a.png", "--formats", "tif") == convert("moved") == 0 and ran[4:] == ["a.png"]
     assert convert("moved/b.png", "--steps", "3") == 0 and ran[5:] == ["b.png"]  # the same picture, so no new name
     assert listing(pattern="*.jpg") == ["a.jpg", "a_2.jpg", "b.jpg", "b_2.jpg"] and Path("out/a.tif").exists()
+
+
+def test_a_new_sidecar_is_noticed(ran):
+    save("in/a.jpg")
+    assert convert("in") == 0
+    Path("in/a.jpg.xmp").write_bytes(xmp.packet({"xmp:Rating": ["4"]}))
+    assert convert("in") == convert("in") == 0 and len(ran) == 2
+    assert hdr_io.attribute(Path("out/a_2.exr"), "rating") == "4"
+
+
+@pytest.mark.parametrize("options", [["--prompt", "a hall"], ["--strength", "0", "--no-fuse"]])
+def test_an_option_that_would_be_ignored_is_refused_once(options, capsys):
+    save("in/a.jpg"), save("in/b.jpg")
+    assert convert("in", *options) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert ".jpg" not in line
 
 
 def test_other_weights_are_noticed_even_under_the_same_name(capsys):

@@ -107,7 +107,7 @@ def test_a_jpeg_that_is_adobe_rgb_by_its_exif_stays_so():
 def test_a_raws_tags_and_its_sidecar_travel(sidecar):
     Path(sidecar).write_bytes(PACKET)
     path = save_raw(torch.full((3, 32, 32), 0.2), Copyright=(TEXT, COPYRIGHT), DateTimeOriginal=(TEXT, DATE))
-    header = exr_header(unchanged(path, camera.read))
+    header = exr_header(unchanged(path, camera.develop))
     assert {"owner": COPYRIGHT, "capDate": DATE, "rating": "4"}.items() <= header.items()
 
 

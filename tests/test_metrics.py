@@ -105,8 +105,9 @@ def test_the_search_finds_a_loss_as_low_as_adam(scene, metric):
 def test_score_reports_what_it_cannot_score(scene, capsys):
     small = rgb.resize(scene, (32, 64))
     for name, picture in {
-        "a/x.exr": small * 2,
-        "truth/x.hdr": small,
+        "a/sub/x.exr": small * 2,
+        "truth/sub/x.hdr": small,
+        "truth/x.hdr": scene,
         "a/y.exr": small,
         "a/z.exr": small,
         "truth/z.exr": scene,
@@ -114,7 +115,7 @@ def test_score_reports_what_it_cannot_score(scene, capsys):
         hdr_io.write(Path(name), picture)
     assert evaluate.main(["score", "a", "--reference", "truth", "--json"]) == 1
     result = json.loads(capsys.readouterr().out)
-    assert result["mean"] == result["images"][str(Path("a/x.exr"))] and result["mean"]["q_ssim"] > 0.99
+    assert result["mean"] == result["images"][str(Path("a/sub/x.exr"))] and result["mean"]["q_ssim"] > 0.99
     assert ["named y" in text or "same size" in text for text in result["errors"].values()] == [True, True]
 
 

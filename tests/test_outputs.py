@@ -254,7 +254,7 @@ def test_apples_gain_map_becomes_a_standard_one(data):
 
 def test_baseline_exposure_is_honoured():
     path = save_raw(torch.full((3, 32, 32), 0.045), BaselineExposure=(dng_writer.SIGNED_RATIO, 2))
-    assert np.median(base(unchanged(path, camera.read).encode(".jpg"))) == pytest.approx(118, abs=3)
+    assert np.median(base(unchanged(path, camera.develop).encode(".jpg"))) == pytest.approx(118, abs=3)
 
 
 @pytest.mark.parametrize(("gain", "contrast"), [(0.7, 1.2), (5, 1.5)])
@@ -269,7 +269,7 @@ def test_a_previews_exposure_and_contrast_are_found(scene, gain, contrast):
 
 @pytest.mark.parametrize("name", ["canon_eos_6d_linear.dng", "kodak_dc50.kdc"])
 def test_a_real_raw_has_the_tones_of_its_preview(data, name):
-    export = unchanged(data / "raw" / name, camera.read)
+    export = unchanged(data / "raw" / name, camera.develop)
     written = export.encode(".jpg")
     ours = rgb.from_array(base(written).astype(np.uint8))
     for share in (0.25, 0.5, 0.9):
@@ -333,8 +333,8 @@ def test_the_tiff_and_the_dng_hold_scene_light():
     save("a.tif", SCENE)
     save("a.dng", SCENE, exposure=1.5)
     assert torch.equal(rgb.from_array(tifffile.imread("a.tif")), SCENE)
-    assert_close(camera.read(Path("a.dng")).rec709() * 64, SCENE, atol=1e-3, rtol=1e-3)
-    assert source.read(camera.read(Path("a.dng"))).tags["BaselineExposure"] == (6 + 1.5,)  # the white level is 64
+    assert_close(camera.develop(Path("a.dng")).rec709() * 64, SCENE, atol=1e-3, rtol=1e-3)
+    assert source.read(camera.develop(Path("a.dng"))).tags["BaselineExposure"] == (6 + 1.5,)  # the white level is 64
     with rawpy.imread("a.dng") as raw:
         assert raw.postprocess().shape == (32, 64, 3)
 

@@ -309,7 +309,9 @@ def test_a_photo_may_have_any_shape(photo_model, size):
     assert result.shape == (3, *size) and result.isfinite().all()
 
 
-@pytest.mark.parametrize("name", ["overcast_ridge.jpg", "blown_sky_house.png", "snow.png", "street_lamp.jpg"])
+@pytest.mark.parametrize(
+    "name", ["overcast_ridge.jpg", "blown_sky_house.png", "snow.png", "street_lamp.jpg", "white_petals.jpg"]
+)
 def test_real_photos_have_no_specks(data, photo_model, name):
     path = data / "real/files" / name
     assert gain_steps(x2hdr.ldr_to_hdr(photo_model, path), path) < 0.5

@@ -72,6 +72,14 @@ class Failures:
             say(f"error: {name}: {reason}", sys.stderr)
         self.reasons[str(name)] = reason
 
+    @contextmanager
+    def attempt(self, file: object) -> Iterator[None]:
+        try:
+            with redirect_stdout(None):  # where OpenEXR prints its own complaint
+                yield
+        except Exception as error:
+            self.report(file, error)
+
 
 class Unbreakable:
     """A stream that outlives its reader, so that `| head -1` or a closed terminal does not stop the work."""

@@ -10,8 +10,7 @@ pictures of your own for a fair score.
 
 import argparse
 import json
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stdout
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -86,38 +85,32 @@ def parser() -> argparse.ArgumentParser:
     return p
 
 
-class Failures(console.Failures):
-    @contextmanager
-    def attempt(self, file: object) -> Iterator[None]:
-        """Whatever goes wrong with one file is its one line, and the others go on."""
-        try:
-            with redirect_stdout(None):  # where OpenEXR prints its own complaint
-                yield
-        except Exception as error:
-            self.report(file, error)
-
-
-def score(args: argparse.Namespace, failures: Failures) -> None:
+def score(args: argparse.Namespace, failures: console.Failures) -> None:
     from x2hdr_lib.evaluation import hdr_metrics, report
-    from x2hdr_lib.pictures import files, hdr_io
+    from x2hdr_lib.pictures import hdr_io
 
-    def pictures_in(path: Path) -> list[Path]:
-        return files.find(path, hdr_io.SUFFIXES) if path.is_dir() else [path]
+    def pictures_in(item: Path) -> dict[Path, Path]:
+        """Each file's name: its place within the folder, without a suffix."""
+        if not item.is_dir():
+            return {item: Path(item.stem)}
+        found = {path: path.relative_to(item).with_suffix("") for path in sorted(item.rglob("*"))}
+        visible = {path: name for path, name in found.items() if not any(part[0] == "." for part in name.parts)}
+        return {path: name for path, name in visible.items() if path.suffix.lower() in hdr_io.SUFFIXES}
 
-    paths = [path for item in args.images for path in pictures_in(item)]
+    paths = {path: name for item in args.images for path, name in pictures_in(item).items()}
     if not paths:
         raise ValueError("no .exr or .hdr picture was found")
     metrics = args.metrics or (["stops", "pu21_psnr", "q_psnr", "q_ssim"] if args.reference else ["stops"])
-    references = {path.stem: path for path in pictures_in(args.reference)} if args.reference else {}
+    references = {name: path for path, name in pictures_in(args.reference).items()} if args.reference else {}
 
     scores = {}
-    for path in paths:
+    for path, name in paths.items():
         reference = None
-        if args.reference and args.reference.is_dir() and path.stem not in references:
-            failures.report(path, ValueError(f"{args.reference} has no picture named {path.stem}"))
+        if args.reference and args.reference.is_dir() and name not in references:
+            failures.report(path, ValueError(f"{args.reference} has no picture named {name}"))
             continue
         if args.reference:
-            with failures.attempt(reference_path := references.get(path.stem, args.reference)):
+            with failures.attempt(reference_path := references.get(name, args.reference)):
                 reference = hdr_io.read(reference_path)
         if reference is not None or not args.reference:
             with failures.attempt(path):
@@ -132,7 +125,7 @@ def score(args: argparse.Namespace, failures: Failures) -> None:
         report.table(["picture", *metrics], rows)
 
 
-def experiment(args: argparse.Namespace, failures: Failures) -> None:
+def experiment(args: argparse.Namespace, failures: console.Failures) -> None:
     import torch  # here, so that --help answers at once
 
     from x2hdr_lib.evaluation import capture_experiments, latent_experiments
@@ -152,7 +145,7 @@ def experiment(args: argparse.Namespace, failures: Failures) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    failures = Failures()
+    failures = console.Failures()
     (score if args.command == "score" else experiment)(args, failures)
     return 1 if failures.reasons else 0
 

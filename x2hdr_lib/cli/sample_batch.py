@@ -23,7 +23,7 @@ from x2hdr_lib.cli.sample_outputs import File, Folder, digest
 from x2hdr_lib.models import prompts
 from x2hdr_lib.models.loader import Choice
 from x2hdr_lib.models.picture_options import Options
-from x2hdr_lib.pictures import files
+from x2hdr_lib.pictures import files, source
 from x2hdr_lib.pictures.export import FORMATS, Export, format_of
 from x2hdr_lib.pictures.result import Result
 
@@ -95,7 +95,8 @@ class Batch:
         def prepare(job: Job) -> list[Path]:
             """The job's files if it is done. Else its source is read."""
             if isinstance(self.out, Folder):
-                contents = [digest(files.read_picture(path)) for path in job.paths]
+                notes = [note for path in job.paths for note in source.sidecars(path, self.task) if note.is_file()]
+                contents = [digest(files.read_picture(path)) for path in job.paths + notes if path.stat().st_size]
                 job.key = digest(ascii((settings, job.prompt, job.options, contents)).encode())
                 if paths := self.out.done(job.name, job.key):
                     return paths

@@ -102,5 +102,5 @@ class Inputs:
         if page.is_page(path) if path.match("index*.html") else path.is_file() and is_result(path):
             return "made by X2HDR"
         if task is None:
-            return suffix or "without a suffix"
+            return ".xmp (read only as sidecars)" if suffix == ".xmp" else suffix or "without a suffix"
         return None if task == self.task else f"{suffix} (for --{task})"

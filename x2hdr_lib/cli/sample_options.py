@@ -42,7 +42,7 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     add("--no-fuse", dest="fuse", action="store_false", help="give the model's own small picture, as the paper does")
     add("--width", type=int, help="of the model's own picture; a fused result always has the input's size")
     add("--height", type=int, help="likewise")
-    add("--steps", type=int, help="(default: 30, or 1 for the shipped pixel models)")
+    add("--steps", type=int, help="(default: 30; for pixel, 1 on a RAW file, and its photo model has no steps)")
     add("--guidance", type=float, help="how strongly to follow the prompt (default: flux 3.5, sd15 7.5, nano 2)")
     add("--seed", type=int, help="(default: 2026 for text, else 42)")
     add("--solver", choices=["euler", "multistep"], default="euler", help="multistep needs fewer steps; not for sd15")

@@ -1,7 +1,7 @@
 """Choose and open a model for a task: which weights, which LoRA, which device.
 
 There are two families. The paper's models (flux, sd15 and nano) are a backbone with a LoRA, and generate a picture
-from a latent. The `pixel` model is a small U-Net that only brightens what clipped. `none` does nothing, for comparison.
+from a latent. The `pixel` model is the small networks of x2hdr_lib/restore. `none` does nothing, for comparison.
 A network loads at its first use, so a wrong choice is told before the slow part begins.
 """
 
@@ -69,7 +69,7 @@ def choose(
     if name not in BACKBONES:
         if file or vae or bits != 16:
             raise ValueError(f"model {name} takes no LoRA, no VAE and no --bits")
-        parts = (task, "noise", "mosaic") if task == "raw" else (task, "noise")
+        parts = (task, "noise", "mosaic") if task == "raw" else (task,)
         if weights and not any(Path(weights, f"{part}.safetensors").is_file() for part in parts):
             raise ValueError(f"{weights} is not a folder from train.py with {' or '.join(parts)}.safetensors")
         return Choice(name, task, *placement, weights)

@@ -47,6 +47,8 @@ class Options:
             if kind is int and value != int(value):
                 raise ValueError(f"{name} must be a whole number, not {value}")
             object.__setattr__(self, name, kind(value))  # torch takes no NumPy integer as a seed
+        if self.strength != 1 and not self.fuse:
+            raise ValueError("strength scales a fused result, so it cannot go with --no-fuse")
         if self.solver not in diffusion.SOLVERS:
             raise ValueError(f"solver must be one of {', '.join(diffusion.SOLVERS)}")
 

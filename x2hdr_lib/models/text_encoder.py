@@ -85,7 +85,8 @@ def distance_buckets(length: int, config: T5Config) -> Tensor:
 class T5Block(nn.Module):
     def __init__(self, config: T5Config) -> None:
         super().__init__()
-        self.heads, inner = config.num_heads, config.num_heads * config.d_kv
+        self.heads = config.num_heads
+        inner = config.num_heads * config.d_kv
         self.attention_norm, self.mlp_norm = (nn.RMSNorm(config.d_model, config.layer_norm_epsilon) for _ in range(2))
         self.q, self.k, self.v = (nn.Linear(config.d_model, inner, bias=False) for _ in range(3))
         self.o = nn.Linear(inner, config.d_model, bias=False)

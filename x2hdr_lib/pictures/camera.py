@@ -49,10 +49,8 @@ def develop(source: Path | bytes) -> Capture:
 
 
 def developed(measured: Raw | Capture) -> Capture:
+    """With no network, and so with its noise."""
     return measured.develop() if isinstance(measured, Raw) else measured
-
-
-read = develop  # the name that the other readers have
 
 
 def from_linear(linear: Tensor) -> Capture:
@@ -105,7 +103,8 @@ def measure_open(libraw: rawpy.RawPy, uncalibrated: bool = False) -> Raw | Captu
     balance, daylight = white_balances(libraw)
     if (matrix := camera_matrix(libraw)) is None:
         return converted(libraw, balance)
-    colour, sizes = Colour(balance, daylight, matrix), libraw.sizes
+    colour = Colour(balance, daylight, matrix)
+    sizes = libraw.sizes
     is_grid = sizes.pixel_aspect == 1 and libraw.raw_image_visible.shape[:2] == (sizes.height, sizes.width)
     is_usual = libraw.raw_pattern is None or len(libraw.raw_pattern) in (2, 6)  # none, Bayer's or X-Trans
     if uncalibrated or not (is_grid and is_usual):  # LibRaw stretches oblong pixels and turns a diagonal mosaic

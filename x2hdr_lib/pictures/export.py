@@ -165,7 +165,7 @@ class Export:
         peak = f"peak {stops:+.1f} stops"
         if capture is None:
             return peak
-        if capture.is_hdr:
+        if capture.is_hdr and self.result.fused:
             return f"already HDR, {peak}"
         clipped = sum(int((capture.clipped[:, rows].amax(0) >= 0.5).sum()) for rows in render.bands(*capture.size))
         share = clipped / math.prod(capture.size)
@@ -203,9 +203,10 @@ def save(
     With the `source` that `linear` was made from, the file is the one that sample.py writes. With none, 1.0 is a
     screen's white, or else `auto_exposure` chooses one, as a result from text or with fuse=False needs.
     """
-    kind, capture = format_of(Path(path).suffix), None
+    kind = format_of(Path(path).suffix)
+    capture = None
     if source is not None:
-        capture = (photo.read if Path(source).suffix.lower() in photo.SUFFIXES else camera.read)(Path(source))
+        capture = (photo.read if Path(source).suffix.lower() in photo.SUFFIXES else camera.develop)(Path(source))
     fused = not auto_exposure and (capture is None or capture.size == linear.shape[1:])
     result = Result(linear, dict(header or {}), capture, fused)
     files.write(Path(path), Export(result, exposure, keep_location).encode(kind))

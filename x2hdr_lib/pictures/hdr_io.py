@@ -131,7 +131,8 @@ def attribute(path: Path, name: str) -> str | None:
 
 def write(path: Path, linear: Tensor, header: Mapping[str, str] | None = None) -> None:
     """The suffix chooses the format. `header` goes into an EXR as text attributes."""
-    linear, suffix = linear.detach().float().cpu(), path.suffix.lower()
+    linear = linear.detach().float().cpu()
+    suffix = path.suffix.lower()
     if suffix == ".exr":
         files.write(path, encode_exr(linear, header or {}))
     elif suffix == ".hdr":

@@ -41,9 +41,8 @@ def read(path: Path, gain_map: bool = True) -> Capture:
         pixels = photo_formats.pixels(image, data)
         flip = 0
         with suppress(Exception):  # damaged EXIF is no reason to lose the picture
-            flip = FLIPS[
-                image.getexif()[ExifTags.Base.Orientation]
-            ]  # after the pixels: Pillow turns a TIFF as it loads
+            # Asked after the pixels are read, since Pillow turns a TIFF as it loads.
+            flip = FLIPS[image.getexif()[ExifTags.Base.Orientation]]
         space = colour_space.declared(image.info, pixels.cicp, is_grey=pixels.codes.shape[2] < 3)
     capture = replace(linearise(pixels, space, flip), path=path)
     if space.is_hdr:

@@ -18,6 +18,7 @@ from x2hdr_lib.models import devices, prompts
 from x2hdr_lib.models.loader import Choice
 from x2hdr_lib.models.picture_options import Options
 from x2hdr_lib.pictures import rgb
+from x2hdr_lib.pictures.camera import developed
 from x2hdr_lib.pictures.capture import Capture
 from x2hdr_lib.pictures.raw import Raw
 from x2hdr_lib.pictures.result import Result
@@ -54,11 +55,6 @@ class Model:
         return Result(capture.plain(), self.header(prompt, options), capture, fused=True)
 
 
-def developed(source: Raw | Capture) -> Capture:
-    """With no network, and so with its noise."""
-    return source.develop() if isinstance(source, Raw) else source
-
-
 class Restorer(Model):
     """A model that can guess. Its guess is small, so it is fused with the full-size capture, which loses its noise."""
 
@@ -67,21 +63,14 @@ class Restorer(Model):
         raise NotImplementedError
 
     @torch.no_grad()
-    def run(self, source: Raw | Capture | None, prompt: str, options: Options) -> Result:
+    def run(self, source: Raw | Capture, prompt: str, options: Options) -> Result:
         header = self.header(prompt, options)
-        if source is None or not options.fuse:  # the paper stops here
-            capture = self.condition(source, options) if source else None
-            return Result(pu21.authors_scale(self.generate(prompt, capture, options), self.task), header, capture)
         clean = self.clean(source, options)
         linear = clean.rec709() if clean.is_hdr else self.fused(source, clean, prompt, options)
         return Result(linear, header, clean, fused=True)
 
-    def condition(self, source: Raw | Capture, options: Options) -> Capture:
-        """What the model is shown. The paper's LoRAs learned from noisy captures."""
-        return developed(source)
-
     def guess(self, source: Raw | Capture, clean: Capture, prompt: str, options: Options) -> Tensor:
-        """In the capture's RGB and at its exposure."""
+        """In the capture's RGB and at its exposure. The paper's LoRAs learned from noisy captures, so they get one."""
         own = clean.from_daylight(self.generate(prompt, developed(source), options))
         return fuse.match(own.clamp(min=0), clean.shrunk(own.shape[1:]))
 
@@ -118,8 +107,13 @@ class Restorer(Model):
 
 
 class PixelModel(Restorer):
-    def condition(self, source: Raw | Capture, options: Options) -> Capture:
-        return self.clean(source, options)
+    @torch.no_grad()
+    def run(self, source: Raw | Capture, prompt: str, options: Options) -> Result:
+        if options.fuse:
+            return super().run(source, prompt, options)
+        header = self.header(prompt, options)
+        clean = self.clean(source, options)
+        return Result(pu21.authors_scale(self.generate(prompt, clean, options), self.task), header, clean)
 
     def generate(self, prompt: str, capture: Capture, options: Options) -> Tensor:
         return rgb.transform(capture.matrix, self.guess(capture, capture, prompt, options))

@@ -92,7 +92,7 @@ def real_pairs(
 ) -> Iterator[Example]:
     """Crops of the same place in the target and in a real capture of it, at the sensor's own scale."""
     if scene.source:
-        read = photo.read if settings.task == "ldr" else camera.read
+        read = photo.read if settings.task == "ldr" else camera.develop
         frames = [read(scene.source)]
     else:
         target, frames = brackets.merge(scene.path)

@@ -14,7 +14,8 @@ from x2hdr_lib.training.metadata import Scene
 def of_files(paths: Iterable[Path], memo: Path) -> dict[Path, str]:
     """`memo` keeps each hash until its file is next written, so that a large data set is read through only once."""
     known = json.loads(memo.read_bytes()) if memo.exists() else {}
-    count, hashes = len(known), dict.fromkeys(paths, "unreadable")
+    count = len(known)
+    hashes = dict.fromkeys(paths, "unreadable")
     for path in hashes:
         with suppress(OSError):  # the recipe names it, when it tries to read it
             stat = path.stat()

@@ -75,7 +75,8 @@ class Cache:
     def latents(self, i: int, scene: Scene, encode: Encoder) -> dict[int, tuple[dict[str, Tensor], dict[str, str]]]:
         """For each size, the VAE's mean and spread of each crop and its condition, (crops, 1 or 2, C, h, w)."""
         with hdr_data.skip_if_bad(scene):
-            linear, entries = scene.read(), {}
+            linear = scene.read()
+            entries = {}
             for size in self.settings.sizes:
                 encoded = [encode(*example) for example in crops.examples(scene, i, linear, self.settings, size)]
                 tensors = [torch.stack(column).half() for column in zip(*encoded, strict=True)]

@@ -72,7 +72,8 @@ class LatentRecipe(Recipe):
 
     def preview(self) -> Tensor:
         """The same few prompts and noises each time, one to a row, after their conditions if they have any."""
-        backbone, rows = self.backbone, []
+        backbone = self.backbone
+        rows = []
         for seed, caption in self.preview_cases():
             batch = batches.to_device(batches.collate(self, [(seed,)]), backbone.device)
             velocity = backbone.velocity(Text(*(x[None] for x in self.text(caption))), batch.get("condition"))

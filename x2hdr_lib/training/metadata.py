@@ -76,7 +76,8 @@ def labelled(scenes: list[Scene], labels: list[Scene], notes: list[str]) -> list
         for name in names(scene.path):
             called.setdefault(name, set()).add(i)
     scenes = list(scenes)
-    unused, replaced = [], []
+    unused = []
+    replaced = []
     for label in labels:
         is_text = label.path.suffix.lower() in CAPTION_FILES
         matches = next((called[name] for name in names(label.path) if name in called), set())
@@ -114,7 +115,8 @@ def read_metadata(path: Path, notes: list[str] | None = None) -> list[Scene]:
         unknown.update(row)
         return Scene(beside(target), tuple(captions), beside(source) if source else None, str(origin))
 
-    scenes, place = [], str(path)
+    scenes = []
+    place = str(path)
     try:
         if path.suffix.lower() == ".jsonl":
             for number, line in enumerate(text.split("\n"), 1):

@@ -64,7 +64,8 @@ def check_data(settings: Settings, scenes: list[metadata.Scene], resume: bool) -
 def started(settings: Settings, resume: bool) -> Iterator[str]:
     """Claim the folder, join the processes and seed the first weights, alike in all. Gives the data's fingerprint."""
     say(f"model {settings.model}, task {settings.task}, device {settings.device}, {settings.dtype}")
-    scenes, data = announce_data(settings), ""
+    scenes = announce_data(settings)
+    data = ""
     with ExitStack() as stack:
         if devices.rank() == 0:
             stack.enter_context(files.lock(Path(settings.out, ".lock")))
@@ -116,7 +117,8 @@ class Run:
 
     def steps(self) -> Iterator[Iterator[batches.Pass]]:
         """The passes of each step that is left, until a signal. The caller trains on them, and calls `record`."""
-        steps, first = self.settings.steps, devices.rank() == 0
+        steps = self.settings.steps
+        first = devices.rank() == 0
         every = self.settings.save_every or min(500, max(25, steps // 5))
         say("\n".join(self.recipe.describe()))
         if first and (self.step == 0 or self.finished):  # a finished run may have been killed before its last file

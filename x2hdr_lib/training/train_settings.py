@@ -53,7 +53,7 @@ class Settings:
     photos: str | None = None
     device: str = "cpu"
     dtype: str = "float32"
-    version: int = 2  # of the recipes: a stored run goes on under the one that it began with
+    version: int = 2  # a stored run keeps the network and the held-out scenes of the version that it began with
     processes: int = 0  # that shared its last step; 0 if a stored run does not say
 
     @property
@@ -172,7 +172,7 @@ def check(settings: Settings, given: set[str]) -> None:
         "encoding": is_lora or task == "vae",
         "weights": task != "pretrain-vae",
         "objective": pixel and (task == "ldr" or settings.objective == "flow"),
-        "refine": pixel and task in ("raw", "ldr"),
+        "refine": pixel and task in ("raw", "ldr") and settings.objective != "ddpm",
         "photos": pixel,
         "losses": settings.objective == "ddpm",
         "loss_weights": settings.objective == "ddpm",
