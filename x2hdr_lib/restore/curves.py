@@ -20,7 +20,8 @@ from x2hdr_lib.restore.pixel_model import Config, UNet
 
 CONFIG = Config(in_channels=11, widths=(32, 48, 64, 96, 128), context=25, out_channels=8, smooth=True, whole_frame=True)
 PIXELS = 128 * 128  # the size at which the network sees a photo
-BAND = 2**17  # pixels worked on at a time, so that they stay in the CPU's cache
+BAND = 2**18  # pixels worked on at a time, so that they stay in the CPU's cache
+REACH = 3  # pixels, of the blur in `stops`
 MOST = 6.6  # stops above white, where PU21 ends
 KNEE = 0.35  # linear values below this, which is code 160, stay as they are
 
@@ -37,21 +38,28 @@ def height(linear: Tensor, white: Tensor) -> Tensor:
     return ((linear - KNEE) / (white - KNEE)).clamp_(0, 1)
 
 
-def clipped(h: Tensor) -> Tensor:
-    """h^32: a third at code 253, and nothing below 245."""
-    return h.square().square_().square_().square_().square_()
+def bell(h: Tensor, sharpness: float) -> Tensor:
+    """1 at white. It is a half at code 242 for a sharpness of 20, and at 248 for 70."""
+    return (-sharpness * (1 - h).square()).exp()
 
 
 def stops(h: Tensor, maps: Tensor) -> Tensor:
-    """The gain, from (B, 3, H, W) heights and (B, 9, H, W) maps."""
-    gentle, steep, same_hue, channel, core = maps.split([1, 1, 1, 3, 3], dim=1)
-    cube = h**3
-    ninth = cube**3
-    gain = gentle * cube + steep * ninth + same_hue * cube.amax(1, keepdim=True) ** 2
-    # Curves so steep would turn noise into specks, were they not blurred. These two can give a light its colour.
-    near_white = cube * blur(ninth)
-    all_white = ninth.amin(1, keepdim=True) * blur(clipped(h.amin(1, keepdim=True)))
-    return (gain + channel * near_white + core * all_white).clamp(max=MOST)
+    """The gain, from (B, 3, H, W) heights and (B, 9, H, W) maps.
+
+    A JPEG's white wanders from 250 to 255, in blocks and in each channel apart. So the steep curves are flat at their
+    top, are shared by the channels, and are averaged over the bright pixels nearby.
+    """
+    gentle, steep, same_hue, edge, core = maps.split([1, 1, 1, 3, 3], dim=1)
+    own = h.square() * (3 - 2 * h)  # an S from 0 to 1
+    bright = own.amax(1, keepdim=True)
+    extremes = torch.cat([h.amax(1, keepdim=True), h.amin(1, keepdim=True)], dim=1)
+    nearby = blur(blur(torch.cat([bell(extremes, 70), bright], dim=1)), 2)
+    shares = (nearby[:, :2] / (0.75 * nearby[:, 2:] + 1e-3)).clamp(max=1)  # three quarters count as all
+    any_white, all_white = shares.split(1, dim=1)
+
+    shared = steep * bell(h.mean(1, keepdim=True), 20)
+    light = shared + edge * any_white + core * (all_white * own.amin(1, keepdim=True))
+    return (gentle * h**3 + same_hue * bright**3 + own * light).clamp(max=MOST)
 
 
 def summarise(linear: Tensor, white: Tensor) -> Tensor:
@@ -65,7 +73,7 @@ def summarise(linear: Tensor, white: Tensor) -> Tensor:
 
 def planes(linear: Tensor, h: Tensor) -> Tensor:
     """(B, 8, H, W), to be averaged down: each then says what share of a small pixel was how near to white."""
-    top = clipped(h)
+    top = h.square().square_().square_().square_().square_()  # h^32: 0.4 at code 253, and nothing below 245
     return torch.cat([linear, top, top.amin(1, keepdim=True), (h**3).mean(1, keepdim=True)], dim=1)
 
 
@@ -93,9 +101,12 @@ class Curves(UNet):
         maps = torch.cat([amounts[:, :3], (amounts[:, 3:, None] + tints).flatten(1, 2)], dim=1)
         maps = MOST * (maps / MOST).tanh()
 
-        # Where nothing is bright the maps are arbitrary. Enlarged, that would show as a rim round a sky.
+        # Maps are averaged over the bright places nearby. Else they would show as a rim or a halo round a sky.
         bright = F.avg_pool2d(small_planes[:, -1:], 2) ** 2 + 1e-3
-        return blur(maps * bright) / blur(bright), 4 * (page * bright).sum((1, 2, 3)) / bright.sum((1, 2, 3))
+        spread = torch.cat([maps * bright, bright], dim=1)
+        for step in (1, 2, 4):
+            spread = blur(spread, step)
+        return spread[:, :-1] / spread[:, -1:], 4 * (page * bright).sum((1, 2, 3)) / bright.sum((1, 2, 3))
 
     def predict(self, photo: Capture) -> Tensor:
         """A photo's maps."""
@@ -131,12 +142,11 @@ def fit(photo: Capture, guess: Tensor) -> Tensor:
     """The maps that best explain another model's guess, so that it gets the same clean edges."""
     sample = thinned(photo.linear, 2**20)[None]
     h = height(sample, white_level(thinned(sample, 2**18)))
-    lost = rgb.resize((h**9 + h**12)[0] / 2, guess.shape[1:])  # the gain that maps of 1/2 and 1/2 would give
+    edge_alone = torch.tensor([0.0, 0, 0, 1, 1, 1, 0, 0, 0]).view(1, 9, 1, 1)
+    lost = rgb.resize(stops(h, edge_alone)[0], guess.shape[1:])
     wanted = (guess / rgb.resize(photo.linear, guess.shape[1:]).clamp(min=1e-4)).clamp(min=1).log2()
     amount = fill(blur(wanted * lost) / blur(lost**2).clamp(min=0.02), 0.5 * lost).clamp(max=MOST)
-    steep = (amount.amin(0, keepdim=True) / 2).clamp(max=1)
-    none = torch.zeros_like(steep)
-    return torch.cat([none, steep, none, amount - steep, none.expand(3, -1, -1)])
+    return F.pad(amount, (0, 0, 0, 0, 3, 3))
 
 
 def expand(photo: Capture, maps: Tensor, strength: float) -> Tensor:
@@ -146,15 +156,15 @@ def expand(photo: Capture, maps: Tensor, strength: float) -> Tensor:
     for rows, band_maps in bands(maps * strength, photo):
         band = photo.linear[:, rows]
         if band.max() > KNEE:
-            above = min(1, rows.start)  # the blur needs a row on either side
-            h = height(photo.linear[None, :, rows.start - above : rows.stop + 1], white)
+            above = min(REACH, rows.start)
+            h = height(photo.linear[None, :, rows.start - above : rows.stop + REACH], white)
             band = band * stops(h, band_maps[None])[0, :, above : above + band.shape[1]].exp2_()
         result[:, rows] = rgb.transform(photo.matrix, band)
     return result
 
 
 def bands(maps: Tensor, photo: Capture) -> Iterator[tuple[slice, Tensor]]:
-    """Some rows of the photo at a time, with the maps enlarged to cover them and a row on either side."""
+    """Some rows of the photo at a time, with the maps enlarged to cover them and REACH more on either side."""
     rows, columns = photo.size
     if wraps(photo):
         maps = maps.clone()
@@ -163,6 +173,6 @@ def bands(maps: Tensor, photo: Capture) -> Iterator[tuple[slice, Tensor]]:
     weights = rgb.resize(torch.eye(maps.shape[1])[None], (rows, maps.shape[1]), antialias=False)[0]
     count = max(16, BAND // columns)
     for top in range(0, rows, count):
-        mixture = weights[max(0, top - 1) : top + count + 1]
+        mixture = weights[max(0, top - REACH) : top + count + REACH]
         used = mixture.any(0)
         yield slice(top, top + count), mixture[:, used] @ wide[:, used]

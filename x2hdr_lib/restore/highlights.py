@@ -23,7 +23,7 @@ encode = partial(pu21.to_model, white=pu21.WHITE_NITS)
 decode = partial(pu21.from_model, white=pu21.WHITE_NITS)
 CONFIG = Config(in_channels=15, widths=(32, 64, 96, 128, 128), context=20, out_channels=9, smooth=True)
 PIXELS = 1024 * 512  # the default working size
-WIDER_LOOKS = [(320 * 320, 0.5), (144 * 144, 0.4)]  # their sizes, and how far each is believed
+WIDER_LOOKS = (320 * 320, 144 * 144)  # in pixels
 STOP = 0.125  # what one doubling adds to `encode`, near white
 
 
@@ -85,14 +85,14 @@ class Flow(UNet):
     def reconstruct(self, small: Capture, task: str, options: Options) -> Tensor:
         """A capture at the working size, with its highlights put back: linear, (3, H, W).
 
-        Deep inside a blown sky, all that the network sees is white. So it also looks at the whole frame at the size
-        that it was trained at, and that look corrects the broad shapes of what clipped in all three channels.
+        Deep inside a blown sky, all that the network sees is white. So it also looks at the whole frame at smaller
+        sizes. Where all three channels clipped, the broad shapes of each look are averaged with those so far.
         """
         code = self.sample(small, task, options)
-        for pixels, share in WIDER_LOOKS:
+        for pixels in WIDER_LOOKS:
             if code[0].numel() > 2 * pixels:
                 smaller = small.shrunk(rgb.fit(small.size, pixels))
                 seen = encode(rgb.resize(decode(code), smaller.size))
                 correction = fill(self.sample(smaller, task, options) - seen, 0.5 * smaller.clipped.amin(0)[None] ** 2)
-                code = code + share * small.clipped.amin(0) * rgb.resize(correction, small.size, antialias=False)
+                code = code + small.clipped.amin(0) / 2 * rgb.resize(correction, small.size, antialias=False)
         return decode(code) * small.white
