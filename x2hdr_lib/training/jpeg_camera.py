@@ -28,10 +28,11 @@ def photograph(frame: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor,
     white = 1 if plain else log_uniform(rng, 1.15, 3.6)  # the light that reaches code 255
     sample = frame[:, ::4, ::4]
     sample = torch.lerp(sample, sample.amax(0), rng.uniform(0.4, 1))  # a photographer minds every channel
-    if rng.random() < 0.6:
-        light = frame * white * simulate.exposure(sample, log_uniform(rng, 0.004, 0.3))
-    else:  # automatic exposure, give or take
-        light = frame * 0.2 * 2 ** rng.normal(0.2, 0.9) / (float(sample[1].sqrt().mean()) ** 2 + 1e-9)
+    metered = 0.2 / (float(sample[1].clamp(max=20 * sample[1].median()).sqrt().mean()) ** 2 + 1e-9)
+    if rng.random() < 0.5:  # so that some share clips, though nobody exposes for the face of a lamp
+        light = frame * max(white * simulate.exposure(sample, log_uniform(rng, 0.004, 0.3)), metered / 4)
+    else:
+        light = frame * metered * 2 ** rng.normal(-0.3, 1.3)
 
     srgb = rgb.to_srgb(light if plain else tone_map(light, white, rng))
     if rng.random() < 0.6:
@@ -43,7 +44,7 @@ def photograph(frame: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor,
     truth = torch.lerp(photo, light, ((photo.amax(0) - 0.3) / 0.3).clamp(0, 1))
 
     opacity = torch.zeros_like(photo[:1])
-    if rng.random() < 0.2:
+    if rng.random() < 0.16:
         ink, opacity = artwork(srgb, rng)
         srgb = torch.lerp(srgb, ink, opacity)
         truth = rgb.from_srgb(srgb) if opacity.mean() > PAGE else torch.lerp(truth, rgb.from_srgb(srgb), opacity.ceil())

@@ -93,12 +93,13 @@ class Photos(PixelRecipe):
         stops = stops * diffusion.per_picture(1 - is_page)
 
         error = highlights.encode(linear * stops.exp2()) - highlights.encode(batch["truth"])
-        losses = with_tints(error, 1.8).square().mean((1, 2, 3))
+        losses = with_tints(error, 1.4).square().mean((1, 2, 3))
         fidelity = log_mean(losses, floor=1.5e-4 if self.settings.refine else 3e-4)
         # A caption has too few pixels to count in that mean.
         lettering = batch["drawn"] * (linear.amin(1, keepdim=True) > 0.8)
         glow = ((stops * lettering).mean((1, 2, 3)) / (lettering.mean((1, 2, 3)) + 1e-3)).mean()
-        return fidelity + roughness(stops, linear) + glow / 2 + F.binary_cross_entropy_with_logits(page, is_page) / 2
+        verdict = F.binary_cross_entropy_with_logits(page, is_page.clamp(0.04, 0.96))  # certainty would blow it up
+        return fidelity + 4 * roughness(stops, linear) + glow / 3 + verdict / 4
 
     def compare(self, example: Batch) -> list[Tensor]:
         picture = photo.from_srgb(rgb.to_srgb(example["photo"]))
@@ -106,15 +107,12 @@ class Photos(PixelRecipe):
 
 
 def roughness(stops: Tensor, linear: Tensor) -> Tensor:
-    """Bright neighbours that look alike must get like gains: a step shows as a speck, and a new tint as a blotch."""
+    """Bright neighbours that look alike must get like gains, since a step shows as a speck."""
     total = stops.new_zeros(())
     for axis in (-2, -1):
-        brighter = linear.narrow(axis, 1, linear.shape[axis] - 1)
-        alike = (linear.diff(dim=axis).abs() < 0.03) & (brighter > 0.8)
-        step = stops.diff(dim=axis)
-        specks = (step.abs() - 0.3).clamp(min=0) * (brighter < 0.98)
-        blotches = (step - step.mean(1, keepdim=True)).abs()
-        total = total + ((specks + blotches + 0.1 * step.abs()) * alike).sum() / (alike.sum() + 1)
+        value = linear.narrow(axis, 1, linear.shape[axis] - 1)
+        alike = (linear.diff(dim=axis).abs() < 0.03) & (value > 0.8) & (value < 0.98)
+        total = total + ((stops.diff(dim=axis).abs() - 0.25).clamp(min=0) * alike).sum() / (alike.sum() + 1)
     return total
 
 
