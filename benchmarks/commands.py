@@ -22,8 +22,7 @@ MAKE_INPUTS = """
 import sys
 import pathlib
 import numpy
-from x2hdr_lib.pictures import hdr_io
-from x2hdr_lib.pictures import rgb
+from x2hdr_lib.pictures import hdr_io, rgb
 from x2hdr_lib.training import simulate
 folder, scene = pathlib.Path(sys.argv[1]), hdr_io.read(pathlib.Path(sys.argv[2])).clamp(min=0)
 scene, rng = scene * simulate.exposure(scene, 0.05), numpy.random.default_rng(0)
@@ -45,7 +44,7 @@ def measure(name: str, *arguments: object) -> None:
     print(f"| {name} | {time.perf_counter() - start:.1f} | {peak / 1e9:.2f} |", flush=True)
 
 
-def beside_rawtherapee(raw: Path, folder: Path) -> None:
+def beside_rawtherapee(raw: Path, folder: Path, dtypes: list[str]) -> None:
     (folder / "job.pp3").write_text(WHOLE_JOB)
     (folder / "ten").mkdir()
     for i in range(10):
@@ -55,7 +54,7 @@ def beside_rawtherapee(raw: Path, folder: Path) -> None:
             out = Path(tempfile.mkdtemp(dir=folder))
             rival = ("rawtherapee-cli", "-o", out, "-d", "-p", folder / "job.pp3", "-Y", "-a", "-c", source)
             measure(f"{name} to JPEG: RawTherapee", *rival)
-            for dtype in ("bfloat16", "float32"):
+            for dtype in dtypes:
                 options = ("--dtype", dtype, "--formats", "jpg", "--out", out / dtype)
                 measure(f"{name} to JPEG: ours, {dtype}", sys.executable, "sample.py", "--raw", source, *options)
 
@@ -77,11 +76,12 @@ def alone(raw: Path, folder: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("raw", type=Path)
-    raw = parser.parse_args().raw
+    parser.add_argument("--dtypes", nargs="+", default=["float32"], help="add bfloat16 on a CPU that has it")
+    args = parser.parse_args()
     print("| command | seconds | peak GB |\n|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
-        beside_rawtherapee(raw, Path(folder))
-        alone(raw, Path(folder))
+        beside_rawtherapee(args.raw, Path(folder), args.dtypes)
+        alone(args.raw, Path(folder))
 
 
 if __name__ == "__main__":
