@@ -107,7 +107,7 @@ def train(settings: Settings, resume: bool = False) -> run_folder.Run:
         run = run_folder.Run(recipe, optimisers, data, resume)
 
         for passes in run.steps():
-            # A batch is many `recipe.example`s, stacked. A large one is split into passes, whose gradients add up.
+            # A batch stacks the recipe's examples. A large one is split into passes, whose gradients add up.
             step_loss = torch.zeros((), device=device)
             for batch, share in passes:
                 with devices.autocast(device, dtype):

@@ -118,7 +118,7 @@ def test_every_command_in_the_docs_and_lessons_parses(capsys):
     assert len(found) > 50
     wrong = []
     for name, line in found:
-        words = shlex.split(line, comments=True)
+        words = shlex.split(line.replace("\\", "/"), comments=True)
         try:
             COMMANDS[name].parser().parse_args(words)
         except SystemExit as stop:

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 import pu21
 import train
 from x2hdr_lib.pictures import hdr_io
-from x2hdr_lib.training import batches, crops, hdr_data, run_folder, train_settings
+from x2hdr_lib.training import batches, crops, hdr_data, pixel_recipes, run_folder, train_settings
 from x2hdr_lib.training.recipe import Recipe
 
 
@@ -38,8 +38,7 @@ def unsaved(monkeypatch):
         {"task": "vae", "steps": 4, "lr": 5e-5},
         {"task": "pretrain-vae", "steps": 4, "lr": 0.02},
         {"task": "pretrain", "crops": 150, "steps": 4, "lr": 0.05},
-        {"task": "raw", "model": "pixel", "batch": 16, "steps": 3, "lr": 0.02},
-        *({"task": task, "model": "pixel", "steps": 16, "lr": 0.01} for task in ("ldr", "mosaic", "noise")),
+        *({"task": task, "model": "pixel", "batch": 16, "steps": 4, "lr": 0.01} for task in pixel_recipes.RECIPES),
         {"task": "ldr", "model": "pixel", "objective": "ddpm", "losses": "none", "steps": 4, "lr": 0.01},
     ],
     ids=lambda given: "-".join(given[name] for name in ("model", "task", "objective") if name in given),

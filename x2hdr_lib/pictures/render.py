@@ -63,7 +63,7 @@ def add_contrast(x: np.ndarray, contrast: float | np.ndarray) -> np.ndarray:
 def saturation(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """0 for grey, 1 at the edge of the gamut and more outside, where a channel is negative; and the largest channel."""
     largest = np.maximum(x.max(0), 1e-12)
-    return 1 - x.min(0) / largest, largest
+    return 1 - np.maximum(x.min(0), -1e20) / largest, largest
 
 
 @dataclass(frozen=True)
