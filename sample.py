@@ -39,7 +39,7 @@ def run(args: argparse.Namespace) -> int:
     def read(paths: list[Path]) -> Any:
         """What the camera measured: linear values, and where they clipped. Text has no source."""
         if args.raw:
-            return brackets.measure(paths) if args.bracket else camera.develop(paths[0])
+            return brackets.measure(paths) if args.bracket else camera.measure(paths[0])
         return photo.read(paths[0]) if args.ldr else None
 
     def make(job: Job) -> None:

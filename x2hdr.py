@@ -111,7 +111,7 @@ def text_to_hdr(model: Model, prompt: str, **options: Any) -> Tensor:
 def raw_to_hdr(model: Model, path: str | Path, prompt: str = "", **options: Any) -> Tensor:
     """Sec. 5: one RAW file to HDR."""
     model.choice.require("raw")
-    return model.run(camera.develop(Path(path)), prompt, Options(**options)).linear
+    return model.run(camera.measure(Path(path)), prompt, Options(**options)).linear
 
 
 def ldr_to_hdr(model: Model, path: str | Path, prompt: str = "", **options: Any) -> Tensor:

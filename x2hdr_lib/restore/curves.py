@@ -21,7 +21,7 @@ from x2hdr_lib.restore.pixel_model import Config, UNet
 CONFIG = Config(in_channels=11, widths=(32, 48, 64, 96, 128), context=25, out_channels=8, smooth=True, whole_frame=True)
 PIXELS = 128 * 128  # the size at which the network sees a photo
 BAND = 2**18  # pixels worked on at a time, so that they stay in the CPU's cache
-REACH = 3  # pixels, of the blur in `stops`
+REACH = 7  # pixels, of the blur in `stops`
 MOST = 6.6  # stops above white, where PU21 ends
 KNEE = 0.35  # linear values below this, which is code 160, stay as they are
 
@@ -53,12 +53,12 @@ def stops(h: Tensor, maps: Tensor) -> Tensor:
     own = h.square() * (3 - 2 * h)  # an S from 0 to 1
     bright = own.amax(1, keepdim=True)
     extremes = torch.cat([h.amax(1, keepdim=True), h.amin(1, keepdim=True)], dim=1)
-    nearby = blur(blur(torch.cat([bell(extremes, 70), bright], dim=1)), 2)
+    nearby = blur(blur(blur(torch.cat([bell(extremes, 70), bright], dim=1)), 2), 4)
     shares = (nearby[:, :2] / (0.75 * nearby[:, 2:] + 1e-3)).clamp(max=1)  # three quarters count as all
     any_white, all_white = shares.split(1, dim=1)
 
     shared = steep * bell(h.mean(1, keepdim=True), 20)
-    light = shared + edge * any_white + core * (all_white * own.amin(1, keepdim=True))
+    light = shared + edge * any_white + core * all_white
     return (gentle * h**3 + same_hue * bright**3 + own * light).clamp(max=MOST)
 
 
