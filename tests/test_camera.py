@@ -62,7 +62,9 @@ def test_a_lamp_stays_white_when_the_sensor_stops_short(limit):
     assert_close(capture.ceiling.flatten(), torch.tensor(BALANCE) * limit, atol=2e-3, rtol=0)
     for name in ("none", "pixel"):
         result = x2hdr.raw_to_hdr(x2hdr.load("raw", name), "lamp.dng")
-        assert result[:, 24, 30].min() > 0.7 * result[:, 24, 30].max()
+        red, green, blue = result[:, 24, 30]
+        assert 0.9 * red < green < 1.1 * red  # an unnoticed clip turns it magenta
+        assert (0.99 if name == "none" else 0.6) * green < blue < 1.1 * green  # the model leans to a warm lamp
         assert_close(result[:, 70, 100], torch.full((3,), 0.18), atol=2e-3, rtol=0)
 
 

@@ -221,7 +221,8 @@ def test_foliage_keeps_its_colours(raw_model):
 @pytest.mark.parametrize("task", ["raw", "ldr"])
 def test_a_clipped_lamp_beats_every_constant_gain(task):
     truth = lamp() * (1 + 0.1 * torch.sin(hdr_data.lattice(256, 256)[..., 0] / 2))
-    source = camera.measure(save_dng("a.dng", truth)) if task == "raw" else photo.read(save_jpeg(truth))
+    shouldered = truth / (1 + truth**3) ** (1 / 3)
+    source = camera.measure(save_dng("a.dng", truth)) if task == "raw" else photo.read(save_jpeg(shouldered))
     result, lit = x2hdr.load(task).run(source, "", Options()).linear, truth >= 1
     flat = max(
         hdr_metrics.pu21_psnr(torch.full_like(truth[lit], 100 * gain), 100 * truth[lit]) for gain in range(1, 16)

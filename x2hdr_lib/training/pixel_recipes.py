@@ -197,11 +197,11 @@ def fine_detail(source: scenery.Scenery, size: int, rng: np.random.Generator, he
     crop = crop * scenery.light_colour(rng, 0.9 if rng.random() < 0.35 else 0.2)
     if rng.random() < 0.1:
         crop = crop + scenery.shapes(size, rng) * scenery.light_colour(rng, 1) * log_uniform(rng, 2, 200)
-    if rng.random() < 0.15:  # stars and glints, which a lens spreads over a few pixels
+    if rng.random() < 0.25:  # stars and glints, which a lens spreads over a few pixels
         where = torch.from_numpy(rng.random((1, size, size)) < log_uniform(rng, 3e-4, 0.01))
         stars = where * (gaussian(rng, (1, size, size)) + 0.2 * gaussian(rng, (3, size, size))).exp()
         stars = torch.lerp(blur(stars), blur(blur(stars)), rng.random())
-        crop = crop ** rng.choice([0, 0.3, 1]) + stars * log_uniform(rng, 1, 100)
+        crop = crop ** rng.choice([0, 0, 0.3, 1]) + stars * log_uniform(rng, 0.5, 40)
     return scenery.resaturated(crop, rng) * log_uniform(rng, 0.002, 0.7)
 
 
@@ -244,8 +244,11 @@ class Mosaic(PixelRecipe):
         inner = (..., slice(4, -4), slice(4, -4))
         root, truth = self.network(batch["cells"], batch["shot"])[inner], batch["truth"][inner]
         level = F.interpolate(blur(batch["cells"].mean(1, keepdim=True)).abs(), scale_factor=2)[inner]
-        # This error is nearly unbiased, so that stars keep their light.
         plain = with_tints(root - truth, 1.5).square() / (level + 0.03)
+        # A faint star might be noise, so the safest guess halves it. Its error counts for more where the sky is flat.
+        excess = (truth - blur(blur(truth, 2), 4)).mean(1, keepdim=True) / batch["shot"].sqrt()
+        star = (excess > 0.5) & (excess.abs().flatten(1).median(1).values < 0.15).view(-1, 1, 1, 1)
+        plain = plain * (1 + 9 * star)
         ours, true = (demosaic.expand(x, batch["toe"]) for x in (root, truth))
         shown = as_shown(ours, true, batch["matrix"], noise=(batch["shot"] * batch["toe"]).sqrt()).square()
         return log_mean((plain + 1.5 * shown).mean((1, 2, 3)), floor=3e-5)
