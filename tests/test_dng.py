@@ -109,7 +109,7 @@ def test_a_lossy_dngs_curve_acts_after_its_black_level():
 
     tags = {"BlackLevel": (SHORT, 51), "OpcodeList2": opcodes(*map(curve, range(3)))}
     buffer = io.BytesIO(dng_writer.encode(np.zeros((32, 32, 3), np.uint8), CAMERAS[0], (1, 1, 1), tags))
-    strip = imagecodecs.jpeg8_encode(np.full((32, 32, 3), 153, np.uint8), 100)
+    strip = imagecodecs.jpeg_encode(np.full((32, 32, 3), 153, np.uint8), 100)
     page = tifffile.TiffFile(buffer).pages[0]
     data = patched(buffer.getvalue()[: page.dataoffsets[0]] + strip, "StripByteCounts", len(strip))
     capture = camera.develop(patched(data, "Compression", 34892))

@@ -67,7 +67,7 @@ def compress(pixels: np.ndarray, quality: int, matrix: Tensor | None = None) -> 
     """A JPEG in sRGB, or with a profile for the primaries that `matrix` takes to Rec.709."""
     if max(pixels.shape) > 65500:
         raise ValueError("a JPEG's sides end at 65500 pixels: choose another format")
-    data = bytes(imagecodecs.jpeg8_encode(pixels, quality, subsampling="444"))
+    data = bytes(imagecodecs.jpeg_encode(pixels, quality, subsampling="444"))
     if matrix is None:
         return data
     start, rest = jpeg.stripped(data)
