@@ -4,7 +4,9 @@ An error that the user can mend is a ValueError or an OSError whose message says
 """
 
 import argparse
+import ctypes
 import errno
+import gc
 import io
 import logging
 import math
@@ -17,6 +19,7 @@ from contextlib import contextmanager, nullcontext, redirect_stderr, redirect_st
 from typing import Any, TextIO, cast
 
 INTERRUPTED = 130
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 MEMORY_ADVICE = "close other programs, or work at a smaller size"
 
 
@@ -127,10 +130,18 @@ def quiet_libraries() -> Iterator[None]:
 def set_up_libraries() -> None:
     """Settings of the whole process, which a command may change and the library may not."""
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # read by torch on Linux as it loads: huge pages for tensors
+    if sys.platform == "linux":  # by default, malloc hands each tile's memory back to the kernel and asks for it again
+        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 31 * 2**20)
+        ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 192 * 2**20)
+    first = "torch" not in sys.modules
+    gc.disable()  # torch makes a million objects as it loads, and none is garbage
     from PIL import Image
 
     from x2hdr_lib.pictures import files, hdr_io
 
+    if first:
+        gc.freeze()
+    gc.enable()
     Image.MAX_IMAGE_PIXELS = files.MAX_PIXELS  # Pillow's own limit is below a 200-megapixel phone's
     hdr_io.use_all_cores()
 
