@@ -52,6 +52,7 @@ def server(monkeypatch, tmp_path):
             "HF_HUB_CACHE": str(tmp_path / "cache"),
             "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
             "HF_HUB_DISABLE_TELEMETRY": True,
+            "HF_HUB_ETAG_TIMEOUT": 10,
             "HF_HUB_OFFLINE": False,
         }.items():
             monkeypatch.setattr(constants, name, value)
