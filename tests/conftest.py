@@ -12,6 +12,10 @@ from x2hdr_assets import ASSETS
 from x2hdr_lib.pictures import hdr_io, rgb
 from x2hdr_lib.training import simulate
 
+# The tensors are tiny, so two workers with a thread each beat one with two. Child processes must round alike.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
+
 
 @pytest.fixture(autouse=True)
 def scratch(tmp_path, monkeypatch):
